@@ -1,0 +1,213 @@
+// Vectors of the native width for the instruction set that this file is being compiled for.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "core/backend.h"
+#include "core/formats.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+// Each instruction set gets a namespace, or the linker could hand AVX-512 code to a baseline caller.
+#if MOESAIC_VECTOR_BYTES == 64
+#define MOESAIC_ISA Avx512
+#elif MOESAIC_VECTOR_BYTES == 32
+#define MOESAIC_ISA Avx2
+#else
+#define MOESAIC_ISA Baseline
+#endif
+
+namespace moesaic::cpu {
+inline namespace MOESAIC_ISA {
+
+inline constexpr Backend kBackend = Backend::MOESAIC_ISA;
+inline constexpr int kLanes = MOESAIC_VECTOR_BYTES / 4;
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+MOESAIC_SHARED Floats splat(float value) { return value - Floats{}; }
+
+#if MOESAIC_VECTOR_BYTES == 64
+MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MOESAIC_SHARED Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
+MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
+MOESAIC_SHARED Shorts narrow(Bits x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
+MOESAIC_SHARED Bytes low_bytes(Bits x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
+MOESAIC_SHARED Floats from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif MOESAIC_VECTOR_BYTES == 32
+MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+MOESAIC_SHARED Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps(__m256(condition)); }
+MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
+MOESAIC_SHARED Shorts narrow(Bits x) {
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+}
+MOESAIC_SHARED Bytes low_bytes(Bits x) {
+  const auto shorts = __m128i(narrow(x & 0xffU));
+  return bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+}
+MOESAIC_SHARED Floats from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+MOESAIC_SHARED Floats square_root(Floats x) {
+  return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+}
+MOESAIC_SHARED uint32_t lane_mask(Ints condition) {
+  return (condition[0] & 1) | (condition[1] & 2) | (condition[2] & 4) | (condition[3] & 8);
+}
+MOESAIC_SHARED Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
+MOESAIC_SHARED Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
+MOESAIC_SHARED Bytes low_bytes(Bits x) { return __builtin_convertvector(x, Bytes); }
+#endif
+
+}  // namespace MOESAIC_ISA
+}  // namespace moesaic::cpu
+
+template <>
+struct moesaic::Math<moesaic::cpu::Floats> {
+  using Floats = cpu::Floats;
+  using Bits = cpu::Bits;
+
+  static MOESAIC_SHARED Floats splat(float value) { return cpu::splat(value); }
+  static MOESAIC_SHARED Floats reciprocal(Floats x) { return 1.F / x; }
+  static MOESAIC_SHARED Floats sqrt(Floats x) { return cpu::square_root(x); }
+  static MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return cpu::fma(a, b, c); }
+
+  // Exact at 0, within 2 units in the last place elsewhere, and 0 below 2^-126.
+  static MOESAIC_SHARED Floats exp2(Floats x) {
+    constexpr float kRounder = 0x1.8p23F + 127;  // leaves the biased exponent in the low bits
+    // ln(2)^n / n!, from n = 7 down.
+    constexpr float kSeries[] = {1.5252734e-5F, 1.5403530e-4F, 1.3333558e-3F, 9.6181291e-3F,
+                                 5.5504109e-2F, 2.4022651e-1F, kLn2,          1.F};
+    x = clamped(x, splat(-127), splat(128));
+    const Floats shifted = x + kRounder;
+    const Floats fraction = x - (shifted - kRounder);
+    Floats power = splat(kSeries[0]);
+    for (int i = 1; i < 8; ++i) power = fma(power, fraction, splat(kSeries[i]));
+    return power * bit_cast<Floats>(bit_cast<Bits>(shifted) << 23);
+  }
+};
+
+namespace moesaic::cpu {
+inline namespace MOESAIC_ISA {
+
+#if MOESAIC_VECTOR_BYTES == 16
+MOESAIC_SHARED Floats from_halves(Shorts x) { return decode_half<Floats>(widen(x)); }
+MOESAIC_SHARED Shorts to_halves(Floats x) { return narrow(encode_half(x)); }
+#endif
+
+MOESAIC_SHARED Ints lane_indices() {
+  Ints indices{};
+  for (int i = 0; i < kLanes; ++i) indices[i] = i;
+  return indices;
+}
+
+// The first `count` lanes from memory, and zeros after them.
+template <class Vector>
+MOESAIC_SHARED Vector load_lanes(const void* from, int count = kLanes) {
+  if (count == kLanes) {
+    Vector whole;
+    std::memcpy(&whole, from, sizeof(whole));
+    return whole;
+  }
+  Vector part{};
+  std::memcpy(&part, from, count * (sizeof(Vector) / kLanes));
+  return part;
+}
+
+template <class Vector>
+MOESAIC_SHARED void store_lanes(void* to, Vector vector, int count = kLanes) {
+  if (count == kLanes) {
+    std::memcpy(to, &vector, sizeof(vector));
+  } else {
+    const Vector part = vector;
+    std::memcpy(to, &part, count * (sizeof(Vector) / kLanes));
+  }
+}
+
+template <class T>
+MOESAIC_SHARED Floats load(const T* from, int count = kLanes, float padding = 0) {
+  Floats values;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    values = bit_cast<Floats>(widen(load_lanes<Shorts>(from, count)) << 16);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    values = from_halves(load_lanes<Shorts>(from, count));
+  } else {
+    values = load_lanes<Floats>(from, count);
+  }
+  if (count == kLanes) return values;
+  return lane_indices() < count ? values : splat(padding);
+}
+
+template <class T>
+MOESAIC_SHARED void store(T* to, Floats values, int count = kLanes) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    store_lanes(to, narrow(encode_bfloat16(values)), count);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    store_lanes(to, to_halves(values), count);
+  } else {
+    store_lanes(to, values, count);
+  }
+}
+
+// What storing as T and loading again would give.
+template <class T>
+MOESAIC_SHARED Floats rounded(Floats values) {
+  if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<Floats>(encode_bfloat16(values) << 16);
+  if constexpr (std::is_same_v<T, Half>) return from_halves(to_halves(values));
+  return values;
+}
+
+// Calls `body(first, count)` across [0, size). `count` is the constant kLanes in all but the last call.
+template <class Body>
+__attribute__((flatten)) inline void for_each_vector(int64_t size, const Body& body) {
+  int64_t first = 0;
+  for (; first + kLanes <= size; first += kLanes) body(first, kLanes);
+  if (first < size) body(first, static_cast<int>(size - first) % kLanes);
+}
+
+// Combines all lanes in a fixed tree.
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+MOESAIC_SHARED auto reduce_lanes(Vector vector, const Combine& combine) {
+  Vector partner{};
+#ifdef __clang__
+  for (int i = 0; i < kLanes; ++i) partner[i] = vector[i ^ kDistance];
+#else
+  partner = __builtin_shuffle(vector, lane_indices() ^ kDistance);
+#endif
+  const Vector combined = combine(vector, partner);
+  if constexpr (kDistance == 1) {
+    return combined[0];
+  } else {
+    return reduce_lanes<kDistance / 2>(combined, combine);
+  }
+}
+
+template <class Vector>
+MOESAIC_SHARED auto sum_lanes(Vector vector) {
+  return reduce_lanes(vector, [](Vector a, Vector b) { return a + b; });
+}
+
+template <class Vector>
+MOESAIC_SHARED auto max_lane(Vector vector) {
+  return reduce_lanes(vector, [](Vector a, Vector b) { return larger(a, b); });
+}
+
+// Calls `visit(lane)` for each lane where the condition holds, in order.
+template <class Visit>
+MOESAIC_SHARED void for_each_lane(Ints condition, const Visit& visit) {
+  for (uint32_t mask = lane_mask(condition); mask != 0; mask &= mask - 1) visit(__builtin_ctz(mask));
+}
+
+}  // namespace MOESAIC_ISA
+}  // namespace moesaic::cpu
