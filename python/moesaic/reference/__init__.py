@@ -1,0 +1,32 @@
+"""Plain-PyTorch versions of every operation: the contract, written as code.
+
+Each function has the name and arguments of its kernel, less `group`, `vocab_start` and `out`. It computes in
+float64 when given float64 and in fp32 otherwise, is differentiable by autograd, and never waits for the
+device. Arguments are not validated.
+"""
+
+from ._log_probs import log_probs, log_probs_and_entropy
+from ._losses import balance_loss, z_loss
+from ._mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from ._quantize import dequantize, quantize, swiglu, swiglu_quantize
+from ._routing import combine, dispatch, plan_dispatch, route, update_bias
+
+__all__ = [
+    "balance_loss",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "log_probs",
+    "log_probs_and_entropy",
+    "mhc_head",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
+    "plan_dispatch",
+    "quantize",
+    "route",
+    "swiglu",
+    "swiglu_quantize",
+    "update_bias",
+    "z_loss",
+]

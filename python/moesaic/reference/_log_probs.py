@@ -1,0 +1,121 @@
+"""Reference filtered log-probabilities, by a stable sort of each row."""
+
+import torch
+from torch import Tensor
+
+from ._common import best_first, widen
+
+
+def log_probs(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    temperature: float | Tensor = 1.0,
+    ties: str = "highest",
+    kept: Tensor | None = None,
+    keep_target: bool = False,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+) -> Tensor:
+    """Each target's log-probability under the filtered distribution of its row."""
+    rows = _Rows(logits[..., :vocab_size], targets, temperature, ignore_index)
+    keep = rows.filtered(top_k, top_p, min_p, ties) if kept is None else rows.listed(kept)
+    return rows.at_targets(rows.log_softmax(keep, keep_target))
+
+
+def log_probs_and_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    temperature: float | Tensor = 1.0,
+    ties: str = "highest",
+    kept: Tensor | None = None,
+    keep_target: bool = False,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+    entropy: str = "filtered",
+) -> tuple[Tensor, Tensor]:
+    """`log_probs`, and the entropy of the filtered row or, for "full", of the tempered, unfiltered row."""
+    rows = _Rows(logits[..., :vocab_size], targets, temperature, ignore_index)
+    keep = rows.filtered(top_k, top_p, min_p, ties) if kept is None else rows.listed(kept)
+    filtered = rows.log_softmax(keep, keep_target)
+    return rows.at_targets(filtered), rows.entropy(rows.log_softmax() if entropy == "full" else filtered)
+
+
+class _Rows:
+    """Tempered logits [..., V] with their targets. Per-token values are held as [..., 1]."""
+
+    def __init__(
+        self, logits: Tensor, targets: Tensor, temperature: float | Tensor, ignore_index: int
+    ) -> None:
+        self.vocab = logits.shape[-1]
+        targets = targets.long()[..., None]
+        self.targets = targets.clamp(0, self.vocab - 1)
+        self.ignored = targets == ignore_index
+        self.faulty = ~logits.amax(-1, keepdim=True).isfinite() | (self.targets != targets)
+        self.logits = torch.where(self.ignored | self.faulty, 0.0, widen(logits))
+
+        self.may_be_greedy = isinstance(temperature, Tensor) or temperature == 0
+        temperature = self._per_token(temperature).to(self.logits.dtype)
+        self.greedy = temperature == 0
+        # Subtracting first keeps huge logits finite under a small temperature.
+        below_best = self.logits - self.logits.detach().amax(-1, keepdim=True)
+        self.tempered = below_best / torch.where(self.greedy, 1.0, temperature)
+
+    def filtered(
+        self, top_k: int | Tensor | None, top_p: float | Tensor, min_p: float | Tensor, ties: str
+    ) -> Tensor:
+        """Which tokens survive top-k, top-p and min-p."""
+        keep = self.tempered.detach() >= self._per_token(min_p).clamp(max=1).log().to(self.tempered.dtype)
+        uses_top_k = self.may_be_greedy or isinstance(top_k, Tensor) or (top_k is not None and top_k > 0)
+        if not (uses_top_k or isinstance(top_p, Tensor) or top_p < 1):
+            return keep
+
+        order = best_first(self.logits, "highest" if ties == "highest" else "lowest")
+        ranked = self.logits.detach().gather(-1, order)
+        rank = torch.arange(self.vocab, device=order.device)
+
+        k = torch.where(self.greedy, 1, self._per_token(0 if top_k is None else top_k).long())
+        k = torch.where(k > 0, k.clamp(max=self.vocab), self.vocab)
+        in_top_k = rank < k if ties == "lowest" else ranked >= ranked.gather(-1, k - 1)
+
+        p = self._per_token(top_p)
+        mass = torch.where(in_top_k, self.tempered.detach().gather(-1, order).exp(), 0.0)
+        running = mass.cumsum(-1, dtype=torch.float64)
+        in_top_p = (running - mass < p * running[..., -1:]) | (rank == 0) | (p >= 1)
+        if ties == "all":
+            in_top_p = ranked >= torch.where(in_top_p, ranked, torch.inf).amin(-1, keepdim=True)
+        return keep & torch.zeros_like(keep).scatter(-1, order, in_top_k & in_top_p)
+
+    def listed(self, kept: Tensor) -> Tensor:
+        """Which tokens `kept` names. Its padding lands in an extra column."""
+        columns = torch.where(kept >= 0, kept.long(), self.vocab)
+        return self.ignored.new_zeros(*kept.shape[:-1], self.vocab + 1).scatter(-1, columns, True)[..., :-1]
+
+    def log_softmax(self, keep: Tensor | None = None, keep_target: bool = False) -> Tensor:
+        """Log-probabilities over `keep`; -inf, with no gradient, for every other token."""
+        inside = self.logits > -torch.inf
+        if keep is not None:
+            inside = inside & (keep.scatter(-1, self.targets, True) if keep_target else keep)
+        return torch.where(inside, torch.where(inside, self.tempered, -torch.inf).log_softmax(-1), -torch.inf)
+
+    def at_targets(self, log_probabilities: Tensor) -> Tensor:
+        return self._finish(log_probabilities.gather(-1, self.targets))
+
+    def entropy(self, log_probabilities: Tensor) -> Tensor:
+        finite = torch.where(log_probabilities > -torch.inf, log_probabilities, 0.0)
+        return self._finish(-(finite.exp() * finite).sum(-1, keepdim=True))
+
+    def _finish(self, values: Tensor) -> Tensor:
+        return torch.where(self.ignored, 0.0, torch.where(self.faulty, torch.nan, values)).squeeze(-1)
+
+    def _per_token(self, option: float | Tensor) -> Tensor:
+        if isinstance(option, Tensor):
+            return option.detach().double()[..., None]
+        return torch.full_like(self.targets, option, dtype=torch.float64)
