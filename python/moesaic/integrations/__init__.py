@@ -1,0 +1,1 @@
+"""Adapters to other libraries. None imports its library before it is called."""

@@ -1,0 +1,161 @@
+"""A `forward` for each class that is patched, with the original's outputs and dtypes."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import moesaic
+
+Module = Any  # a transformers module, whose attributes a type checker cannot know
+Routed = tuple[Tensor, Tensor, Tensor]
+"""(logits, weights, int64 ids). A hook on the router collects the first as `router_logits`."""
+
+_SCORES = {"SqrtSoftplusActivation": "sqrt_softplus", "Sigmoid": "sigmoid"}
+
+
+def _gate(router: Module, hidden_states: Tensor) -> Tensor:
+    return functional.linear(hidden_states.flatten(0, -2), router.weight)
+
+
+def _gate_in_fp32(router: Module, hidden_states: Tensor) -> Tensor:
+    return functional.linear(hidden_states.flatten(0, -2).float(), router.weight.float())
+
+
+def _mixtral_router(self: Module, hidden_states: Tensor) -> Routed:
+    logits = _gate(self, hidden_states)
+    weights, ids = moesaic.route(logits, self.top_k)
+    return logits, weights, ids.long()
+
+
+def _qwen3_router(self: Module, hidden_states: Tensor) -> Routed:
+    logits = _gate(self, hidden_states)
+    weights, ids = moesaic.route(logits, self.top_k, renormalize=self.norm_topk_prob)
+    return logits, weights.to(logits.dtype), ids.long()
+
+
+def _ernie_router(self: Module, hidden_states: Tensor) -> Routed:
+    with torch.autocast(hidden_states.device.type, enabled=False):
+        logits = _gate_in_fp32(self, hidden_states)
+    weights, ids = moesaic.route(logits, self.top_k, bias=self.moe_statics.e_score_correction_bias[0])
+    return logits, weights.to(hidden_states.dtype), ids.long()
+
+
+def _deepseek_v3_router(self: Module, hidden_states: Tensor) -> Routed:
+    logits = _gate_in_fp32(self, hidden_states)
+    weights, ids = moesaic.route(
+        logits,
+        self.top_k,
+        score="sigmoid",
+        bias=self.e_score_correction_bias,
+        renormalize=self.norm_topk_prob,
+        scale=self.routed_scaling_factor,
+        num_groups=self.num_group,
+        top_groups=self.topk_group if self.num_group > 1 else None,
+    )
+    return logits, weights.to(logits.dtype), ids.long()
+
+
+def _deepseek_v4_route(router: Module, hidden_states: Tensor, **selection: Any) -> Routed:
+    activation = type(router.score_fn).__name__
+    if activation not in _SCORES:
+        raise ValueError(f"config.scoring_func: expected 'sqrtsoftplus' or 'sigmoid', got {activation}")
+    logits = _gate(router, hidden_states)
+    weights, ids = moesaic.route(
+        logits, router.top_k, score=_SCORES[activation], scale=router.routed_scaling_factor, **selection
+    )
+    return logits, weights.to(logits.dtype), ids.long()
+
+
+def _deepseek_v4_router(self: Module, hidden_states: Tensor) -> Routed:
+    return _deepseek_v4_route(self, hidden_states, bias=self.e_score_correction_bias)
+
+
+def _deepseek_v4_hash_router(self: Module, hidden_states: Tensor, input_ids: Tensor) -> Routed:
+    return _deepseek_v4_route(self, hidden_states, ids=self.tid2eid[input_ids.flatten()])
+
+
+def _mhc_weights(connection: Module) -> tuple[Tensor, Tensor, Tensor, float, float, int]:
+    numbers = (connection.input_norm.eps, connection.hc_eps, connection.hc_sinkhorn_iters)
+    return connection.fn, connection.scale, connection.base, *numbers
+
+
+def _hyper_connection(
+    self: Module, hidden_streams: Tensor, pending: tuple[Tensor, Tensor, Tensor] | None = None
+) -> tuple[Tensor, ...]:
+    """With `pending` (output, post, comb), first mixes that into the streams, and appends the new streams."""
+    if pending is None:
+        collapsed, post, comb = moesaic.mhc_pre(hidden_streams, *_mhc_weights(self))
+        return post.squeeze(-1), comb, collapsed
+    output, post, comb = pending
+    streams, collapsed, post, comb = moesaic.mhc_post_pre(
+        output, hidden_streams, post, comb, *_mhc_weights(self)
+    )
+    return post.squeeze(-1), comb, collapsed, streams
+
+
+def _hyper_head(self: Module, x: Tensor) -> Tensor:
+    return moesaic.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, self.input_norm.eps, self.eps)
+
+
+def _deepseek_v4_layer(
+    self: Module, hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    """Every submodule is still called, so that hooks which fetch sharded or offloaded weights run."""
+    dtype = hidden_states.dtype
+    post, comb, collapsed = self.attn_hc(hidden_states)
+    attended, _ = self.self_attn(self.input_layernorm(collapsed), **kwargs)
+    post, comb, collapsed, streams = self.ffn_hc(hidden_states, (attended.to(dtype), post, comb))
+    mixed = self.mlp(self.post_attention_layernorm(collapsed), input_ids=input_ids)
+    return moesaic.mhc_post(mixed.to(dtype), streams, post, comb)
+
+
+def _balance_loss(
+    gate_logits: Sequence[Tensor], num_experts: int, top_k: int, attention_mask: Tensor | None
+) -> Tensor:
+    device = gate_logits[0].device
+    mask = None if attention_mask is None else attention_mask.flatten().to(device)
+    return moesaic.balance_loss([layer.to(device) for layer in gate_logits], top_k, mask=mask)
+
+
+@functools.cache
+def _with_our_loss(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of a causal LM's `forward` whose global `load_balancing_loss_func` is ours.
+
+    Assigning that name in the modeling file instead would change every other model in the process.
+    """
+    from transformers.utils.generic import can_return_tuple
+
+    plain = inspect.unwrap(forward)
+    names = plain.__globals__ | {"load_balancing_loss_func": _balance_loss}
+    del names["__name__"]  # or torch.compile would look the names up in the modeling file
+    copy = types.FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
+    wrapped: Callable[..., Any] = can_return_tuple(copy)
+    return wrapped
+
+
+def _causal_lm(self: Module, *args: Any, **kwargs: Any) -> Any:
+    return _with_our_loss(type(self).forward)(self, *args, **kwargs)
+
+
+SUPPORTED = ("DeepSeek-V4", "DeepSeek-V3", "Qwen3-MoE", "Mixtral", "ERNIE-4.5-MoE")
+REPLACEMENTS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "DeepseekV4TopKRouter": ("router", _deepseek_v4_router),
+    "DeepseekV4HashRouter": ("router", _deepseek_v4_hash_router),
+    "DeepseekV4HyperConnection": ("hyper-connection", _hyper_connection),
+    "DeepseekV4HyperHead": ("hyper-connection", _hyper_head),
+    "DeepseekV4DecoderLayer": ("stream mixing", _deepseek_v4_layer),
+    "DeepseekV4ForCausalLM": ("balance loss", _causal_lm),
+    "DeepseekV3TopkRouter": ("router", _deepseek_v3_router),
+    "Qwen3MoeTopKRouter": ("router", _qwen3_router),
+    "Qwen3MoeForCausalLM": ("balance loss", _causal_lm),
+    "MixtralTopKRouter": ("router", _mixtral_router),
+    "MixtralForCausalLM": ("balance loss", _causal_lm),
+    "Ernie4_5_MoeTopKRouter": ("router", _ernie_router),
+    "Ernie4_5_MoeForCausalLM": ("balance loss", _causal_lm),
+}

@@ -1,0 +1,6 @@
+"""Modules that hold the parameters of the operations."""
+
+from ._hyper_connections import HyperConnection, HyperHead
+from ._router import Router
+
+__all__ = ["HyperConnection", "HyperHead", "Router"]
