@@ -1,0 +1,93 @@
+"""The `moesaic` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import moesaic
+
+from . import _native
+from .bench import catalog, report, runner
+from .bench.results import Run
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command == "info":
+        return _info()
+    try:
+        device = _device(arguments.device)
+        cases = catalog.select(device.type, arguments.ops, arguments.match, arguments.quick)
+    except ValueError as error:
+        parser.error(str(error))
+    run = Run.start(device)
+    for _ in report.follow(run, runner.measure_all(run, cases, device, arguments.baseline), cases):
+        if arguments.json:  # after every case, so that an interrupted run keeps its figures
+            run.save(arguments.json)
+    return 1 if any(result.error for result in run.results) else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moesaic", description="Kernels for mixture-of-experts models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the version and which back ends work here")
+    bench = commands.add_parser(
+        "bench",
+        help="check and time the operations",
+        description="Checks each case against the reference, then times it. A wrong result exits with 1.",
+    )
+    bench.add_argument("ops", nargs="*", metavar="OP", help=f"any of: {', '.join(catalog.names())}")
+    bench.add_argument("--quick", action="store_true", help="only a few cases of each family")
+    bench.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where it works)")
+    bench.add_argument(
+        "--match", action="append", default=[], metavar="TEXT", help="only labels with TEXT; may be repeated"
+    )
+    bench.add_argument(
+        "--baseline",
+        choices=("none", "eager", "compiled"),
+        default="eager",
+        help="the PyTorch to compare with; 'compiled' takes the faster of eager and torch.compile",
+    )
+    bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure to FILE")
+    return parser
+
+
+def _why_no_cuda() -> str:
+    if reason := _native.cuda_unavailable_reason():
+        return reason
+    return "" if torch.cuda.is_available() else f"PyTorch {torch.__version__} cannot use CUDA here"
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cpu" if _why_no_cuda() else "cuda"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdigit():
+        raise ValueError(f"--device: expected cpu, cuda or cuda:N, got {name!r}")
+    if reason := _why_no_cuda():
+        raise ValueError(f"--device {name}: {reason}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"--device {name}: this machine has {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index or 0))
+
+
+def _info() -> int:
+    reason = _why_no_cuda()
+    facts = {
+        "moesaic": moesaic.__version__,
+        "library": _native.library_path(),
+        "PyTorch": torch.__version__,
+        "CPU": f"{_native.cpu_instruction_set()}, {torch.get_num_threads()} threads",
+        "CUDA": f"off: {reason}" if reason else "on",
+    }
+    for index in range(0 if reason else torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        facts[f"GPU {index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+    for name, value in facts.items():
+        print(f"{name:<8} {value}")
+    return 0

@@ -1,0 +1,54 @@
+"""Deciding whether a result is right before its time is reported."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ROUNDING_OF_16_BITS = 2.0**-6  # a few roundings to bf16
+
+
+class Mismatch(Exception):
+    """A result that differs from the reference."""
+
+
+def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    """Each error must be within `tolerance` of the expected magnitude plus the tensor's typical one."""
+    if len(actual) != len(expected):
+        raise Mismatch(f"{len(actual)} outputs, expected {len(expected)}")
+    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if got.shape != want.shape:
+            raise Mismatch(f"output {index} has shape {tuple(got.shape)}, expected {tuple(want.shape)}")
+        if not got.is_floating_point():
+            right = got == want
+        else:
+            allowed = max(tolerance, _ROUNDING_OF_16_BITS) if got.element_size() == 2 else tolerance
+            magnitude = want.nan_to_num(0.0, 0.0, 0.0).abs()
+            bound = allowed * (magnitude + magnitude.square().mean().sqrt())
+            right = (got == want) | ((got - want).abs() <= bound)
+        if not right.all():
+            raise Mismatch(f"output {index}: {_describe(~right, got, want)}")
+
+
+def require_near_codes(actual: Tensor, expected: Tensor, share: float) -> None:
+    """At most `share` of the fp8 codes may differ, each by one step."""
+    steps = (_code_rank(actual) - _code_rank(expected)).abs()
+    far = (steps > 1) | actual.float().isnan()
+    if far.any():
+        raise Mismatch(f"codes: {_describe(far, actual.float(), expected.float())}")
+    if (differing := int(steps.count_nonzero())) > share * steps.numel():
+        raise Mismatch(f"{differing} of {steps.numel()} codes are one step off")
+
+
+def _code_rank(codes: Tensor) -> Tensor:
+    """Sign-and-magnitude bytes as integers in the order of their values."""
+    bits = codes.view(torch.uint8).short()
+    return torch.where(bits < 128, bits, 128 - bits)
+
+
+def _describe(wrong: Tensor, actual: Tensor, expected: Tensor) -> str:
+    first = int(wrong.flatten().byte().argmax())
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} differ, first at {first}: "
+        f"{actual.flatten()[first].item():.6g}, expected {expected.flatten()[first].item():.6g}"
+    )

@@ -1,0 +1,104 @@
+"""Filtered log-probabilities."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..case import MIB, Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour, no_cliff
+from ..workload import Backward, Function, Inputs, Workload
+
+_LOGIT_SPREAD = 3.0
+
+
+@dataclass(frozen=True)
+class LogProbs(Workload):
+    tokens: int
+    vocabulary: int = 151936
+    top_k: int | None = None
+    top_p: float = 1.0
+    dtype: torch.dtype = torch.bfloat16
+    entropy: bool = False
+    checked_rows = 16
+    differentiable = ("logits",)
+
+    @property
+    def op(self) -> str:
+        return "log_probs_and_entropy" if self.entropy else "log_probs"
+
+    @property
+    def shape(self) -> str:
+        details = (
+            f"{self.tokens}x{self.vocabulary}",
+            "fp32" if self.dtype == torch.float32 else "",
+            f"k{self.top_k}" if self.top_k else "",
+            f"p{self.top_p}" if self.top_p < 1 else "",
+        )
+        return " ".join(filter(None, details))
+
+    def inputs(self) -> Inputs:
+        logits = torch.empty(self.tokens, self.vocabulary, dtype=self.dtype).normal_(std=_LOGIT_SPREAD)
+        # The best of a 32nd of the row ranks about 32nd: mostly inside the kept set, sometimes outside.
+        targets = logits[:, : self.vocabulary // 32].argmax(-1)
+        return {"logits": logits, "targets": targets, "top_k": self.top_k, "top_p": self.top_p}
+
+    def pytorch(self) -> Function:
+        return log_probs_and_entropy_by_sort if self.entropy else log_probs_by_sort
+
+
+def log_probs_by_sort(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """As trainers compute it: top-k by a threshold, top-p by sorting the row."""
+    return _filtered_log_softmax(logits, top_k, top_p).gather(-1, targets[:, None]).squeeze(-1)
+
+
+def log_probs_and_entropy_by_sort(
+    logits: Tensor, targets: Tensor, top_k: int | None, top_p: float
+) -> tuple[Tensor, Tensor]:
+    rows = _filtered_log_softmax(logits, top_k, top_p)
+    finite = rows.clamp(min=torch.finfo(rows.dtype).min)
+    return rows.gather(-1, targets[:, None]).squeeze(-1), -(finite.exp() * finite).sum(-1)
+
+
+def _filtered_log_softmax(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    if top_k:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        rising, order = logits.detach().sort(stable=True)
+        in_tail = rising.softmax(-1, dtype=torch.float32).cumsum(-1) <= 1 - top_p
+        logits = logits.masked_fill(torch.empty_like(in_tail).scatter(-1, order, in_tail), -torch.inf)
+    return logits.log_softmax(-1, dtype=torch.float32)
+
+
+def _filters(plain: LogProbs) -> tuple[LogProbs, LogProbs, LogProbs, LogProbs]:
+    """No filter, top-k, top-p and both."""
+    top_k = replace(plain, top_k=50)
+    return plain, top_k, replace(plain, top_p=0.9), replace(top_k, top_p=0.9)
+
+
+def cuda_cases() -> Iterator[Case]:
+    plain, top_k, top_p, both = _filters(LogProbs(4096))
+    for workload in (plain, top_k, top_p, both):
+        yield Case(workload, Microseconds(450 if workload == plain else 470), MIB)
+    for workload in (plain, top_k, top_p):
+        yield Case(replace(workload, tokens=16), Microseconds(13), quick=workload == top_p)
+    yield Case(replace(top_p, tokens=512), quick=True)
+    for workload in (plain, top_p):
+        with_entropy = replace(workload, entropy=True)
+        yield Case(with_entropy, TimesNeighbour(1.1, workload), MIB)
+        yield Case(Backward(workload), TimesFloor(1.15), MIB)
+        yield Case(Backward(with_entropy), TimesNeighbour(1.1, Backward(workload)))
+    for workload in _filters(LogProbs(4096, dtype=torch.float32)):
+        yield Case(workload, TimesFloor(2.2), MIB)
+    for vocabulary in (32000, 50257, 129280, 262144):
+        for workload in (plain, top_p):
+            yield no_cliff(replace(workload, vocabulary=vocabulary), workload)
+
+
+def cpu_cases() -> Iterator[Case]:
+    plain, top_k, top_p, _ = _filters(LogProbs(64))
+    yield Case(plain)
+    yield Case(top_k)
+    yield Case(top_p, SpeedUp(40, over=("eager",)), quick=True)
+    yield Case(replace(top_p, entropy=True))
+    yield Case(Backward(top_p))

@@ -1,0 +1,135 @@
+"""Shows a run: a table on a terminal, one line a case in a log, Markdown for the docs."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from .case import MIB, Case
+from .results import Result, Run
+
+_VERDICTS = {True: "met", False: "MISSED", None: ""}
+
+
+def follow(run: Run, results: Iterator[Result], cases: Sequence[Case]) -> Iterator[Result]:
+    """Passes the results on while showing them."""
+    print(heading(run), flush=True)
+    if sys.stdout.isatty():
+        yield from _with_progress_bar(results, cases)
+        Console().print(_table(run))
+    else:
+        for result in results:
+            print(_line(run, result), flush=True)
+            yield result
+    print("\n".join(_summary(run)))
+
+
+def heading(run: Run) -> str:
+    return f"{run.hardware}; {run.software}; a copy moves {run.copy_bytes_per_us / 1e3:.0f} GB/s"
+
+
+def markdown(run: Run, results: Sequence[Result]) -> str:
+    titles, *rows = _grid(run, results)
+    rule = ["---", *["--:"] * (len(titles) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (titles, rule, *rows))
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all that stand before the point."""
+    return f"{value:.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def _with_progress_bar(results: Iterator[Result], cases: Sequence[Case]) -> Iterator[Result]:
+    # Refreshed by hand: a drawing thread would compete with the calls being timed.
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with Progress(*columns, transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=f"{case.workload.label:<44}", completed=done, refresh=True)
+            yield next(results)
+
+
+def _cells(run: Run, result: Result) -> dict[str, str]:
+    """Every column by its title, empty where there is no figure."""
+    us = result.us
+    if us is None:
+        return {"case": result.label, "µs": "FAILED"}
+    target, pytorch, peers = result.target_us, result.pytorch_us, result.peers
+    best_peer = min(peers, key=peers.__getitem__, default=None)
+    return {
+        "case": result.label,
+        "µs": figure(us),
+        "target": "" if target is None else f"{figure(target)} {_VERDICTS[result.met]}".strip(),
+        "GB/s": figure(result.moved_bytes / us / 1e3),
+        "/ floor": figure(us / run.floor_us(result)),
+        "PyTorch µs": "" if pytorch is None else figure(pytorch),
+        "speed-up": "" if pytorch is None else f"{figure(pytorch / us)}x",
+        "best peer µs": "" if best_peer is None else f"{figure(peers[best_peer])} {best_peer}",
+        "eager µs": "" if result.eager_us is None else figure(result.eager_us),
+        "extra MiB": _memory(result),
+    }
+
+
+def _memory(result: Result) -> str:
+    if result.extra_bytes is None or result.memory_limit is None:
+        return ""
+    return f"{figure(result.extra_bytes / MIB)} {_VERDICTS[result.memory_met]}"
+
+
+def _grid(run: Run, results: Sequence[Result]) -> list[list[str]]:
+    """The titles, then the rows, without the columns that are empty throughout."""
+    rows = [_cells(run, result) for result in results]
+    titles = [title for title in max(rows, key=len) if any(row.get(title) for row in rows)]
+    return [titles, *([row.get(title, "") for title in titles] for row in rows)]
+
+
+def _table(run: Run) -> Table:
+    titles, *rows = _grid(run, run.results)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, title in enumerate(titles):
+        table.add_column(title, justify="right" if index else "left")
+    for row in rows:
+        texts = [Text(cell) for cell in row]
+        for text in texts:
+            text.highlight_regex(r"\bmet$", "green")
+            text.highlight_regex("MISSED|FAILED", "red")
+        table.add_row(*texts)
+    return table
+
+
+def _line(run: Run, result: Result) -> str:
+    if result.error:
+        return f"{result.label}: FAILED"
+    cells = _cells(run, result)
+    formats = {
+        "µs": "{} us",
+        "target": "target {}",
+        "/ floor": "{}x floor",
+        "speed-up": "{} PyTorch",
+        "eager µs": "eager {}",
+        "extra MiB": "MiB {}",
+    }
+    parts = [text.format(cells[title]) for title, text in formats.items() if cells[title]]
+    parts += [f"{name} {figure(us)}" for name, us in result.peers.items()]
+    return f"{result.label}: {', '.join(parts)}"
+
+
+def _summary(run: Run) -> Iterator[str]:
+    """Each distinct failure once, then the counts."""
+    failures: dict[str, list[str]] = {}
+    for result in run.results:
+        if result.error:
+            failures.setdefault(f"FAILED, {result.error}", []).append(result.label)
+        for name, error in result.contender_errors.items():
+            failures.setdefault(f"{name} was not timed, {error}", []).append(result.label)
+    for failure, (first, *others) in failures.items():
+        yield f"{first}{f' and {len(others)} more' if others else ''}: {failure}"
+
+    right = sum(not result.error for result in run.results)
+    verdicts = [met for result in run.results for met in (result.met, result.memory_met) if met is not None]
+    targets = f"; {sum(verdicts)} of {len(verdicts)} targets met" if verdicts else ""
+    yield f"{right} of {len(run.results)} cases agree with the reference{targets}"

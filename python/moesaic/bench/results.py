@@ -1,0 +1,81 @@
+"""The figures of a run, as `--json` stores them."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+import moesaic
+from moesaic import _native
+
+from . import timing
+
+PYTORCH = ("eager", "compiled")
+
+
+@dataclass
+class Result:
+    """Times are microseconds per call."""
+
+    op: str
+    label: str
+    error: str = ""
+    us: float | None = None
+    eager_us: float | None = None
+    moved_bytes: int = 0
+    extra_bytes: int | None = None
+    memory_limit: int | None = None
+    target_us: float | None = None
+    met: bool | None = None
+    contenders: dict[str, float] = field(default_factory=dict)
+    contender_errors: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def pytorch_us(self) -> float | None:
+        return min((us for name, us in self.contenders.items() if name in PYTORCH), default=None)
+
+    @property
+    def peers(self) -> dict[str, float]:
+        return {name: us for name, us in self.contenders.items() if name not in PYTORCH}
+
+    @property
+    def memory_met(self) -> bool | None:
+        if self.extra_bytes is None or self.memory_limit is None:
+            return None
+        return self.extra_bytes < self.memory_limit
+
+
+@dataclass
+class Run:
+    hardware: str
+    software: str
+    copy_bytes_per_us: float
+    results: list[Result] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, device: torch.device) -> "Run":
+        timing.enter_device(device)
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _describe_cpu()
+        software = f"moesaic {moesaic.__version__}, PyTorch {torch.__version__}"
+        return cls(hardware, software, timing.copy_bytes_per_us(device))
+
+    @classmethod
+    def load(cls, path: Path) -> "Run":
+        stored = json.loads(path.read_text())
+        return cls(**stored | {"results": [Result(**result) for result in stored["results"]]})
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    def floor_us(self, result: Result) -> float:
+        return result.moved_bytes / self.copy_bytes_per_us
+
+
+def _describe_cpu() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    model = next(models, platform.machine())
+    return f"{model}, {_native.cpu_instruction_set()}, {torch.get_num_threads()} threads"

@@ -1,0 +1,85 @@
+"""One timing method for every contender."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_ROTATED_BYTES = 200_000_000  # four times an H100's L2
+_MAX_SETS = 32
+_WARM_REPLAYS = 3
+_EAGER_SECONDS = 0.3
+_MIN_EAGER_CALLS = 3
+_MAX_EAGER_CALLS = 200
+_COPY_BYTES = {"cpu": 256 << 20, "cuda": 512 << 20}
+
+
+def set_count(moved_bytes: int) -> int:
+    """How many sets of inputs to rotate through, so that a call does not find its own in the cache."""
+    return max(2, min(_MAX_SETS, -(-_ROTATED_BYTES // max(moved_bytes, 1))))
+
+
+def graph_us(calls: Sequence[Call], replays: int = 15) -> float:
+    """Median microseconds per call when all are replayed as one CUDA graph, on the current side stream."""
+    for call in calls[:2]:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        outputs = [call() for call in calls]  # held, so that the outputs rotate as well
+    times = [_cuda_us(graph.replay) for _ in range(_WARM_REPLAYS + replays)]
+    del outputs
+    return statistics.median(times[_WARM_REPLAYS:]) / len(calls)
+
+
+def eager_us(calls: Sequence[Call], device: torch.device) -> float:
+    """Median microseconds per call, host time included."""
+    calls[-1]()
+    times: list[float] = []
+    while len(times) < _MIN_EAGER_CALLS or (
+        len(times) < _MAX_EAGER_CALLS and sum(times) < _EAGER_SECONDS * 1e6
+    ):
+        times.append(once_us(calls[len(times) % len(calls)], device))
+    return statistics.median(times)
+
+
+def once_us(call: Call, device: torch.device) -> float:
+    if device.type == "cuda":
+        return _cuda_us(call)
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def typical_us(calls: Sequence[Call], device: torch.device) -> float:
+    return graph_us(calls) if device.type == "cuda" else eager_us(calls, device)
+
+
+def copy_bytes_per_us(device: torch.device) -> float:
+    """The bandwidth of a large copy, reads and writes together: what the memory floor is measured by."""
+    source, destination = torch.ones(2, _COPY_BYTES[device.type] // 4, device=device)
+    return 2 * source.nbytes / typical_us([functools.partial(destination.copy_, source)] * 4, device)
+
+
+@functools.cache
+def enter_device(device: torch.device) -> None:
+    """Moves this process to a side stream for good.
+
+    The default stream cannot be captured, and a backward pass runs on the stream of its forward pass, so
+    inputs, forward passes and captures all share this one.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def _cuda_us(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3

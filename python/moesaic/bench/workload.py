@@ -1,0 +1,154 @@
+"""A workload is one call at one shape: its inputs, its fewest bytes and its right answer."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moesaic
+from moesaic import reference
+
+from .agreement import require_close
+
+Inputs = dict[str, Any]
+Outputs = list[Tensor]
+Function = Callable[..., Any]
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def bytes_in(*values: object) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(values))
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Maps the tensors in dicts and lists. Tuples, such as a dispatch plan, stay as they are."""
+    if isinstance(value, dict):
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def in_float64(inputs: Inputs) -> Inputs:
+    return dict(map_tensors(lambda x: x.detach().double() if x.is_floating_point() else x, inputs))
+
+
+class Workload(ABC):
+    """Subclasses are frozen dataclasses, so that equal shapes are equal workloads."""
+
+    tolerance = 1e-4
+    checked_rows: int | None = None
+    """Set where the reference is too slow for all tokens. Every tensor must then have a row per token."""
+    differentiable: tuple[str, ...] = ()
+    backward_reads_inputs = True
+
+    @property
+    @abstractmethod
+    def op(self) -> str:
+        """The public function's name."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> str: ...
+
+    @abstractmethod
+    def inputs(self) -> Inputs:
+        """Fresh keyword arguments, on the default device."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.op} {self.shape}"
+
+    def input_sets(self, count: int) -> list[Inputs]:
+        return [self.inputs() for _ in range(count)]
+
+    def kernel(self) -> Function:
+        function: Function = getattr(moesaic, self.op)
+        return function
+
+    def reference(self) -> Function:
+        function: Function = getattr(reference, self.op)
+        return function
+
+    def pytorch(self) -> Function | None:
+        """What a user would write without moesaic: the reference, unless that is needlessly slow."""
+        return self.reference()
+
+    def bind(self, function: Function, inputs: Inputs) -> Callable[[], object]:
+        """The call to time."""
+        return functools.partial(function, **inputs)
+
+    def moved_bytes(self, inputs: Inputs, outputs: Outputs) -> int:
+        """The fewest bytes that any implementation moves."""
+        return bytes_in(inputs, outputs)
+
+    def check(self, inputs: Inputs, outputs: Outputs) -> None:
+        """Raises `Mismatch` unless the outputs are those of the reference in float64."""
+        if self.checked_rows is not None:
+            tokens = len(outputs[0])
+            rows = torch.linspace(0, tokens - 1, min(tokens, self.checked_rows)).round().long()
+            inputs, outputs = map_tensors(lambda x: x.detach()[rows.to(x.device)], [inputs, outputs])
+        expected = self.bind(self.reference(), in_float64(inputs))()
+        require_close(outputs, tensors_in(expected), self.tolerance)
+
+
+@dataclass(frozen=True)
+class Backward(Workload):
+    """The gradients of `forward`. Its forward pass is timed too only if `with_forward`."""
+
+    forward: Workload
+    with_forward: bool = False
+    tolerance = 2.0**-5  # the kernels differentiate at rounded intermediates, the reference at exact ones
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checked_rows", self.forward.checked_rows)
+
+    @property
+    def op(self) -> str:
+        return self.forward.op
+
+    @property
+    def shape(self) -> str:
+        return f"{self.forward.shape} {'fwd+bwd' if self.with_forward else 'bwd'}"
+
+    def inputs(self) -> Inputs:
+        arguments = self.forward.inputs()
+        outputs = _floating(self.kernel()(**arguments))
+        return {"arguments": arguments, "grad_outputs": [torch.randn_like(output) for output in outputs]}
+
+    def pytorch(self) -> Function | None:
+        return self.forward.pytorch()
+
+    def bind(self, function: Function, inputs: Inputs) -> Callable[[], object]:
+        chosen = {name: inputs["arguments"][name] for name in self.forward.differentiable}
+        leaves = map_tensors(lambda x: x.detach().requires_grad_(), chosen)
+        forward = functools.partial(function, **inputs["arguments"] | leaves)
+
+        def gradients(outputs: object) -> Sequence[Tensor]:
+            return torch.autograd.grad(
+                _floating(outputs), tensors_in(leaves), inputs["grad_outputs"], retain_graph=True
+            )
+
+        if self.with_forward:
+            return lambda: gradients(forward())
+        return functools.partial(gradients, forward())
+
+    def moved_bytes(self, inputs: Inputs, outputs: Outputs) -> int:
+        arguments, grad_outputs = bytes_in(inputs["arguments"]), bytes_in(inputs["grad_outputs"])
+        backward = arguments * self.forward.backward_reads_inputs + grad_outputs + bytes_in(outputs)
+        return backward + (arguments + grad_outputs) * self.with_forward
+
+
+def _floating(outputs: object) -> list[Tensor]:
+    return [output for output in tensors_in(outputs) if output.is_floating_point()]
