@@ -32,5 +32,6 @@ def expert_scores(logits: Tensor, score: str) -> Tensor:
     if score == "sigmoid":
         return logits.sigmoid()
     if score == "sqrt_softplus":
-        return torch.logaddexp(logits, logits.new_zeros(())).sqrt()
+        softplus = torch.logaddexp(logits, logits.new_zeros(()))
+        return torch.where(softplus == 0, 0.0, softplus).sqrt()  # `where` stops sqrt's infinite slope at 0
     raise ValueError(f"score: expected 'softmax', 'sigmoid' or 'sqrt_softplus', got {score!r}")

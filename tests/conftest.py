@@ -1,0 +1,105 @@
+"""Fixtures and markers of the whole suite. Every GPU test has `cuda` in its id, so `-k cuda` selects them."""
+
+import fcntl
+import os
+
+import pytest
+import torch
+from support.ranks import RankPool, Ranks
+
+from moesaic import _native
+
+LARGE_TEST_BYTES = 36 << 30
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: needs over 4 GiB of memory; such tests run one at a time")
+    config.addinivalue_line("markers", "slow: compiles, spawns processes or imports transformers")
+
+
+def pytest_make_parametrize_id(val):
+    if isinstance(val, torch.dtype):
+        return str(val).removeprefix("torch.")
+    if isinstance(val, dict) and not any(isinstance(value, torch.Tensor) for value in val.values()):
+        return ",".join(f"{name}={value}" for name, value in val.items()) or "defaults"
+    return None
+
+
+def skip_without_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch sees no GPU")
+    if reason := _native.cuda_unavailable_reason():
+        pytest.skip(reason)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        skip_without_gpu()
+    yield request.param
+    if request.param == "cuda":
+        replace_worker_after_device_fault()
+
+
+def replace_worker_after_device_fault():
+    """A fault breaks CUDA for the rest of the process. xdist starts a new worker for the remaining tests."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        raise
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def poisoned():
+    """Outputs and workspaces start as garbage, so a missed write cannot pass on a recycled right answer."""
+    _native.poison_allocations(True)
+    yield
+    _native.poison_allocations(False)
+
+
+@pytest.fixture
+def unpoisoned(poisoned):
+    """For tests of what runs directly before a kernel: poisoning would put a fill in between."""
+    _native.poison_allocations(False)
+
+
+@pytest.fixture(autouse=True)
+def room_for_large_tests(request, tmp_path_factory):
+    if request.node.get_closest_marker("large") is None:
+        yield
+        return
+    skip_without_gpu()
+    if torch.cuda.get_device_properties(0).total_memory < LARGE_TEST_BYTES:
+        pytest.skip(f"needs a GPU with {LARGE_TEST_BYTES >> 30} GiB")
+    with open(tmp_path_factory.getbasetemp().parent / "large.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def rank_pools():
+    pools = {"cpu": RankPool("cpu", processes=4), "cuda": RankPool("cuda", processes=2)}
+    yield pools
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture(params=["cpu-gloo-1", "cpu-gloo-2", "cpu-gloo-3", "cpu-gloo-4", "cuda-gloo-2", "cuda-nccl-1"])
+def ranks(request, rank_pools):
+    device, backend, size = request.param.split("-")
+    if device == "cuda":
+        skip_without_gpu()
+    return Ranks(rank_pools[device], backend, int(size))

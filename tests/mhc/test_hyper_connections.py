@@ -1,0 +1,260 @@
+"""The four mHC operations against the float64 reference, and their bits across schedules."""
+
+import math
+
+import pytest
+import torch
+from support.calls import capture, evaluate, gpu_only, in_float64
+from support.compare import assert_near, assert_same_bits, peak
+from support.inputs import mhc_arguments, normal
+
+import moesaic
+from moesaic import compat, reference
+
+BF16 = torch.bfloat16
+# (operation, optional tensors)
+FORMS = [
+    ("mhc_post", ()),
+    ("mhc_pre", ()),
+    ("mhc_pre", ("norm_weight",)),
+    ("mhc_pre", ("pre",)),
+    ("mhc_post_pre", ()),
+    ("mhc_post_pre", ("norm_weight",)),
+    ("mhc_post_pre", ("norm_weight", "pre")),
+    ("mhc_head", ()),
+    ("mhc_head", ("norm_weight",)),
+]
+every_form = pytest.mark.parametrize(
+    ("operation", "extras"), FORMS, ids=["+".join([name, *extras]) for name, extras in FORMS]
+)
+POST_ARGUMENTS = ("x", "residual", "post", "comb")
+PER_TOKEN_ARGUMENTS = (*POST_ARGUMENTS, "pre")
+COEFFICIENT_ERROR = 1e-4
+
+
+def split_fused(arguments):
+    """`mhc_post`'s arguments, and those of `mhc_pre` without its residual."""
+    post_arguments = {name: arguments[name] for name in POST_ARGUMENTS}
+    return post_arguments, {name: value for name, value in arguments.items() if name not in POST_ARGUMENTS}
+
+
+def select_tokens(arguments, tokens):
+    return arguments | {name: arguments[name][tokens] for name in PER_TOKEN_ARGUMENTS if name in arguments}
+
+
+def check_outputs(operation, arguments, outputs):
+    if operation == "mhc_post_pre":
+        post_arguments, pre_arguments = split_fused(arguments)
+        check_outputs("mhc_post", post_arguments, outputs[:1])
+        check_outputs("mhc_pre", pre_arguments | {"residual": outputs[0]}, outputs[1:])
+        return
+    exact, _ = evaluate(getattr(reference, operation), in_float64(arguments))
+    dtype = arguments["residual"].dtype
+    assert [output.dtype for output in outputs] == [dtype] + [torch.float32] * (len(exact) - 1)
+    # The norm works on a rounded layer input, which adds a rounding to each element and one to the RMS.
+    relative = torch.finfo(dtype).eps if "norm_weight" in arguments else 0.0
+    absolute = (1e-6 if operation == "mhc_post" else COEFFICIENT_ERROR) * peak(exact[0])
+    assert_near(outputs[0], exact[0], relative=relative, absolute=absolute, name=operation)
+    for name, actual, expected in zip(["post", "comb", "pre"], outputs[1:], exact[1:], strict=False):
+        assert_near(actual, expected, absolute=COEFFICIENT_ERROR, name=name)
+
+
+def check_with_gradients(operation, arguments):
+    wrt = [name for name, value in arguments.items() if isinstance(value, torch.Tensor)]
+    outputs, gradients = evaluate(getattr(moesaic, operation), arguments, wrt)
+    check_outputs(operation, arguments, outputs)
+    _, exact = evaluate(getattr(reference, operation), in_float64(arguments), wrt)
+    rounds_midway = operation == "mhc_post_pre" or "norm_weight" in arguments
+    error = 1e-4 + (2 * torch.finfo(arguments["residual"].dtype).eps if rounds_midway else 0.0)
+    for name in wrt:
+        # The one to three values of `scale` are sums that may cancel; their terms are as large as base's.
+        size = max(peak(exact[name]), peak(exact["base"]) if name == "scale" else 0.0)
+        assert_near(gradients[name], exact[name], absolute=error * size, name=f"gradient of {name}")
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("streams", "hidden"),
+    [(1, 40), (2, 33), (3, 129), (4, 7), (4, 250), (4, 512), (5, 64), (6, 17), (7, 96), (8, 1031)],
+)
+def test_any_streams_width_and_dtype(device, dtype, streams, hidden, operation, extras):
+    check_with_gradients(operation, mhc_arguments(operation, 19, streams, hidden, dtype, device, extras))
+
+
+@every_form
+@pytest.mark.parametrize("hidden", [8, 72, 1000, 2048, 2056, 4096, 5120, 7168, 8200, 16384])
+def test_four_bf16_streams_at_every_width(device, hidden, operation, extras):
+    for tokens in (3, 777) if device == "cuda" else (3,):
+        check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, BF16, device, extras))
+
+
+@every_form
+@pytest.mark.parametrize("tokens", [1, 8, 9, 16, 17, 65, 128, 129, 257, 385, 513, 1024, 2309, 8192])
+def test_four_bf16_streams_at_every_token_count(device, tokens, operation, extras):
+    hidden = 1024 if device == "cuda" else 16
+    check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, BF16, device, extras))
+
+
+@pytest.mark.parametrize("operation", ["mhc_pre", "mhc_post_pre"])
+@pytest.mark.parametrize("streams", [3, 4])
+@pytest.mark.parametrize(
+    "options",
+    [{"sinkhorn_iters": 1}, {"sinkhorn_iters": 2}, {"sinkhorn_iters": 50}, {"rms_eps": 0.5, "hc_eps": 0.05}],
+)
+def test_options(device, operation, streams, options):
+    arguments = mhc_arguments(operation, 21, streams, 64, BF16, device) | options
+    check_with_gradients(operation, arguments)
+    check_with_gradients(operation, arguments | {"norm_weight": normal(64, device=device), "norm_eps": 2.0})
+
+
+@pytest.mark.parametrize("operation", ["mhc_pre", "mhc_head"])
+@pytest.mark.parametrize("size", [0.0, 1e-8, 1e8])
+def test_tiny_and_huge_residuals(device, operation, size):
+    arguments = mhc_arguments(operation, 5, 4, 256, BF16, device) | {"rms_eps": 1e-20}
+    arguments["residual"] *= size
+    check_outputs(operation, arguments, evaluate(getattr(moesaic, operation), arguments)[0])
+
+
+def test_saturated_coefficients(device):
+    arguments = mhc_arguments("mhc_pre", 9, 4, 64, BF16, device)
+    arguments["base"] *= 300
+    outputs, gradients = evaluate(moesaic.mhc_pre, arguments, ["residual", "fn", "scale", "base"])
+    check_outputs("mhc_pre", arguments, outputs)
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+
+
+@every_form
+def test_parameters_and_coefficients_in_bf16(device, operation, extras):
+    arguments = mhc_arguments(operation, 9, 4, 64, BF16, device, extras)
+    check_with_gradients(
+        operation, arguments | {n: arguments[n].to(BF16) for n in ("fn", "scale", "base") if n in arguments}
+    )
+
+
+@every_form
+def test_an_expanded_embedding_is_a_residual(device, operation, extras):
+    for tokens in (5, 700):
+        arguments = mhc_arguments(operation, tokens, 4, 128, BF16, device, extras)
+        arguments["residual"] = arguments["residual"][:, :1].expand(-1, 4, -1)
+        function, dense = (
+            getattr(moesaic, operation),
+            arguments | {"residual": arguments["residual"].contiguous()},
+        )
+        assert_same_bits(evaluate(function, arguments, ["residual"]), evaluate(function, dense, ["residual"]))
+
+
+def test_post_may_lack_its_last_dimension(device):
+    arguments = mhc_arguments("mhc_post", 6, 4, 64, BF16, device)
+    check_with_gradients("mhc_post", arguments | {"post": arguments["post"].squeeze(-1)})
+
+
+@pytest.mark.parametrize("used", range(5))
+def test_gradient_of_one_output_alone(device, used):
+    arguments = mhc_arguments("mhc_post_pre", 7, 4, 64, torch.float32, device) | {"return_pre": True}
+
+    def gradient(module, inputs):
+        return evaluate(lambda **given: module.mhc_post_pre(**given)[used], inputs, ["x"])[1]["x"]
+
+    exact = gradient(reference, in_float64(arguments))
+    assert_near(gradient(moesaic, arguments), exact, absolute=1e-4 * peak(exact))
+
+
+@pytest.mark.parametrize("extras", [(), ("norm_weight", "pre")], ids="+".join)
+@pytest.mark.parametrize(("streams", "hidden"), [(4, 4096), (4, 7168), (4, 520), (3, 100)])
+def test_fused_equals_unfused(device, dtype, streams, hidden, extras):
+    for tokens in (1, 17, 129, 1024) if device == "cuda" else (1, 17):
+        arguments = mhc_arguments("mhc_post_pre", tokens, streams, hidden, dtype, device, extras)
+        post_arguments, pre_arguments = split_fused(arguments)
+        residual = moesaic.mhc_post(**post_arguments)
+        assert_same_bits(
+            moesaic.mhc_post_pre(**arguments), (residual, *moesaic.mhc_pre(residual, **pre_arguments))
+        )
+
+
+@every_form
+@pytest.mark.parametrize("hidden", [64, 4096, 5120, 7168])
+def test_a_token_has_the_same_bits_in_any_batch(device, hidden, operation, extras):
+    most = 8192 if device == "cuda" or hidden == 64 else 17
+    arguments = mhc_arguments(operation, most, 4, hidden, BF16, device, extras)
+    function = getattr(moesaic, operation)
+    whole, _ = evaluate(function, arguments)
+    for tokens in (slice(-1, None), slice(-17, None), slice(-129, None), slice(-1024, None), slice(3, 16)):
+        part, _ = evaluate(function, select_tokens(arguments, tokens))
+        assert_same_bits(part, [output[tokens] for output in whole], f"tokens {tokens}")
+    check_outputs(operation, select_tokens(arguments, tokens), part)
+
+
+@every_form
+def test_nan_stays_in_its_token_among_many(device, operation, extras):
+    arguments = mhc_arguments(operation, 1001, 4, 264, BF16, device, extras)
+    clean, _ = evaluate(getattr(moesaic, operation), arguments)
+    arguments["residual"][::2] = math.nan
+    outputs, _ = evaluate(getattr(moesaic, operation), arguments)
+    assert_same_bits([output[1::2] for output in outputs], [output[1::2] for output in clean])
+
+
+def test_the_first_index_of_comb_is_the_source_stream(device):
+    residual = torch.arange(1.0, 5.0, device=device, dtype=BF16).view(1, 4, 1).repeat(1, 1, 64)
+    comb, post = torch.eye(4, device=device).roll(1, dims=1)[None], torch.ones(1, 4, 1, device=device)
+    mixed = moesaic.mhc_post(torch.zeros_like(residual[:, 0]), residual, post, comb)
+    assert mixed.tolist() == [[[stream] * 64 for stream in (4, 1, 2, 3)]]
+
+
+def neutral_weights(hidden, device):
+    return (
+        torch.zeros(24, 4 * hidden, device=device),
+        torch.ones(3, device=device),
+        torch.zeros(24, device=device),
+    )
+
+
+def test_the_norm_is_applied(device):
+    residual, weights = torch.full((2, 4, 64), 3.0, device=device, dtype=BF16), neutral_weights(64, device)
+    assert (moesaic.mhc_pre(residual, *weights)[0] == 6).all()
+    assert (moesaic.mhc_pre(residual, *weights, norm_weight=torch.ones_like(residual[0, 0]))[0] == 1).all()
+
+
+@gpu_only
+@pytest.mark.large
+def test_74912_tokens_of_width_7168(device):
+    residual = torch.ones(74912, 4, 7168, device=device, dtype=BF16)
+    assert (moesaic.mhc_pre(residual, *neutral_weights(7168, device))[0] == 2).all()
+
+
+@gpu_only
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("tokens", [16, 4096])
+def test_two_streams_finish_beside_a_long_kernel(device, tokens, replayed, unpoisoned):
+    jobs = [mhc_arguments("mhc_post_pre", tokens, 4, hidden, BF16, device) for hidden in (4096, 7168)]
+    expected = [moesaic.mhc_post_pre(**job) for job in jobs]
+    graphs = [capture(lambda job=job: moesaic.mhc_post_pre(**job)) for job in jobs] if replayed else []
+    busy, results = normal(4096, 4096, device=device), [[], []]
+    *streams, background = (torch.cuda.Stream() for _ in range(3))
+    torch.cuda.synchronize()
+
+    for _ in range(4):
+        with torch.cuda.stream(background):
+            torch.mm(busy, busy)
+        for index, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                if replayed:
+                    graph, outputs = graphs[index]
+                    graph.replay()
+                    results[index].append([output.clone() for output in outputs])
+                else:
+                    results[index].append(moesaic.mhc_post_pre(**jobs[index]))
+    torch.cuda.synchronize()
+    assert_same_bits(results, [[outputs] * 4 for outputs in expected])
+
+
+def test_compat_takes_the_original_argument_names(device):
+    given = mhc_arguments("mhc_post_pre", 5, 4, 64, BF16, device)
+    x, residual, post, comb = (given[name] for name in POST_ARGUMENTS)
+    options = {"rms_eps": 0.1, "hc_eps": 0.01, "sinkhorn_iters": 3}
+    weights = {"fn": given["fn"], "hc_scale": given["scale"], "hc_base": given["base"], **options}
+    expected = moesaic.mhc_post_pre(**given, **options)
+
+    fused = compat.mhc_fused_hc(x_prev=x, residual_prev=residual, post_prev=post, comb_prev=comb, **weights)
+    assert_same_bits(fused, expected)
+    assert_same_bits(compat.mhc_post(hidden_states=x, residual=residual, post=post, comb=comb), expected[0])
+    assert_same_bits(compat.mhc_pre(residual=expected[0], **weights), expected[1:])

@@ -1,0 +1,1 @@
+"""What the tests share: inputs, comparisons, ways to call an operation, and process groups."""
