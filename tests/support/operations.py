@@ -1,0 +1,327 @@
+"""The table of operations that the promise tests walk. A new operation is covered by adding a row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import pytest
+import torch
+
+import moesaic
+from moesaic import reference
+
+from .calls import cotangent, evaluate, map_tensors
+from .inputs import distinct_ids, integers, mhc_arguments, normal, uniform
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    # Finds the function in `moesaic` or in `moesaic.reference`.
+    find: Callable
+    # (tokens, dtype, device) -> keyword arguments, the main floating input first.
+    make: Callable
+    # Arguments with a token in each index of their first dimension.
+    per_token: tuple = ()
+    # Whether every output has, too.
+    outputs_per_token: bool = True
+    differentiable: tuple = ()
+    # Values of the right type that must be refused. Wrong types, shapes and devices are derived.
+    refused: dict = field(default_factory=dict)
+
+    @property
+    def function(self):
+        return self.find(moesaic)
+
+    @property
+    def reference(self):
+        return self.find(reference)
+
+    def run(self, arguments, make_cotangent=cotangent):
+        """(outputs, gradients)."""
+        return evaluate(self.function, arguments, self.differentiable, make_cotangent)
+
+    def map_tokens(self, function, arguments):
+        return arguments | {name: map_tensors(function, arguments[name]) for name in self.per_token}
+
+
+def _route(experts, **options):
+    def make(tokens, dtype, device):
+        return {
+            "logits": normal(tokens, experts, device=device, dtype=dtype),
+            "top_k": 3,
+            "bias": normal(experts, device=device, std=0.02),
+            "mask": torch.arange(tokens, device=device) % 5 != 3,
+            **options,
+        }
+
+    return make
+
+
+def _route_given_ids(tokens, dtype, device):
+    ids = distinct_ids(tokens, 3, 24, device=device, dropped=0.1)
+    return {"logits": normal(tokens, 24, device=device, dtype=dtype), "top_k": 3, "ids": ids}
+
+
+def _plan_dispatch(tokens, dtype, device):
+    return {"ids": distinct_ids(tokens, 3, 6, device=device, dropped=0.1), "num_experts": 6, "align": 4}
+
+
+def _dispatch(tokens, dtype, device):
+    plan = moesaic.plan_dispatch(**_plan_dispatch(tokens, dtype, device))
+    return {"x": normal(tokens, 40, device=device, dtype=dtype), "plan": plan}
+
+
+def _combine(tokens, dtype, device):
+    plan = moesaic.plan_dispatch(**_plan_dispatch(tokens, dtype, device))
+    rows = normal(len(plan.picks), 40, device=device, dtype=dtype)
+    return {"rows": rows, "weights": uniform(tokens, 3, device=device), "plan": plan}
+
+
+def _round_trip(module):
+    def dispatch_then_combine(x, weights, ids):
+        plan = module.plan_dispatch(ids, 6, align=4)
+        return module.combine(module.dispatch(x, plan), weights, plan)
+
+    return dispatch_then_combine
+
+
+def _round_trip_arguments(tokens, dtype, device):
+    return {
+        "x": normal(tokens, 40, device=device, dtype=dtype),
+        "weights": uniform(tokens, 3, device=device),
+        "ids": distinct_ids(tokens, 3, 6, device=device),
+    }
+
+
+def _updated_bias(module):
+    def update_a_copy(bias, counts, rate):
+        copy = bias.clone() if isinstance(bias, torch.Tensor) else bias
+        module.update_bias(copy, counts, rate)
+        return copy
+
+    return update_a_copy
+
+
+def _update_bias(tokens, dtype, device):
+    return {
+        "bias": normal(24, device=device),
+        "counts": integers(0, tokens + 1, 24, device=device),
+        "rate": 0.01,
+    }
+
+
+def _loss(**options):
+    def make(tokens, dtype, device):
+        logits = [normal(tokens, 24, device=device, dtype=dtype) + layer for layer in range(2)]
+        return {"logits": logits, "mask": uniform(tokens, device=device), **options}
+
+    return make
+
+
+def _rows(*, weighted=False, **options):
+    def make(tokens, dtype, device):
+        weights = {"weights": uniform(tokens, device=device)} if weighted else {}
+        return {"x": normal(tokens, 320, device=device, dtype=dtype), **weights, **options}
+
+    return make
+
+
+def _expert_rows(tokens, dtype, device):
+    counts = torch.tensor([tokens, 0, tokens // 2], device=device)
+    return {"x": normal(3, tokens, 320, device=device, dtype=dtype), "counts": counts}
+
+
+def _masked_round_trip(module):
+    """The quantizers leave dead rows unwritten, so their result is only comparable once dequantized."""
+
+    def quantize_then_dequantize(x, counts):
+        quantized = module.quantize(x, 32, counts=counts, scale_layout="tma")
+        return module.dequantize(*quantized, 32, counts=counts, dtype=torch.float32)
+
+    return quantize_then_dequantize
+
+
+def _dequantize(tokens, dtype, device):
+    q = integers(-127, 128, tokens, 320, device=device, dtype=torch.int8)
+    return {"scales": uniform(tokens, 10, device=device), "q": q, "group_size": 32, "dtype": dtype}
+
+
+def _mhc(operation, streams, extras=()):
+    def make(tokens, dtype, device):
+        return mhc_arguments(operation, tokens, streams, 72, dtype, device, extras)
+
+    tensors = tuple(name for name in make(0, torch.float32, "cpu") if name != "return_pre")
+    refused = {} if operation == "mhc_post" else {"rms_eps": [-1.0, math.nan], "hc_eps": [-1.0, math.nan]}
+    refused |= {"sinkhorn_iters": [0, -1]} if operation.endswith("pre") else {}
+    refused |= {"norm_eps": [-1.0, math.nan]} if "norm_weight" in extras else {}
+    return Operation(
+        "-".join([operation, str(streams), *extras]),
+        attrgetter(operation),
+        make,
+        per_token=tuple(name for name in tensors if name in ("x", "residual", "post", "comb", "pre")),
+        differentiable=tensors,
+        refused=refused,
+    )
+
+
+def _log_probs(name, function, *, tensors=(), **options):
+    def make(tokens, dtype, device):
+        logits = normal(tokens, 331, device=device, dtype=dtype, std=2)
+        targets = logits.argmax(-1)
+        available = {
+            "top_k": integers(0, 100, tokens, device=device),
+            "top_p": uniform(tokens, device=device, low=0.5),
+            "min_p": uniform(tokens, device=device, high=0.01),
+            "temperature": uniform(tokens, device=device, low=0.5, high=2),
+            "kept": (targets[:, None] + 17 * torch.arange(7, device=device)) % 331,
+        }
+        return {"logits": logits, "targets": targets} | {each: available[each] for each in tensors} | options
+
+    refused = {
+        option: [-0.5, math.nan] for option in ("top_p", "min_p", "temperature") if "kept" not in tensors
+    }
+    refused |= {"ties": ["first"], "vocab_size": [0, 332], "vocab_start": [0]}
+    refused |= {"entropy": ["both"]} if function.endswith("entropy") else {}
+    per_token = ("logits", "targets", *tensors)
+    return Operation(name, attrgetter(function), make, per_token, differentiable=("logits",), refused=refused)
+
+
+_ROUTE_REFUSED = {
+    "top_k": [0, -1, 65],
+    "score": ["tanh"],
+    "ties": ["all"],
+    "group_score": ["mean"],
+    "num_groups": [0, 7],
+}
+_QUANTIZE_REFUSED = {
+    "group_size": [0, 8, 40, 512],
+    "dtype": [torch.float16, torch.float8_e5m2],
+    "scale_layout": ["diagonal"],
+    "eps": [0.0, 1e-36, -1.0, math.nan],
+    "rounding": ["up", "toward_zero"],
+}
+
+OPERATIONS = [
+    Operation(
+        "route",
+        attrgetter("route"),
+        _route(24),
+        per_token=("logits", "mask"),
+        differentiable=("logits",),
+        refused=_ROUTE_REFUSED | {"top_k": [0, 25], "top_groups": [2]},
+    ),
+    Operation(
+        "route-groups",
+        attrgetter("route"),
+        _route(256, score="sigmoid", num_groups=8, top_groups=4, scale=2.5),
+        per_token=("logits", "mask"),
+        differentiable=("logits",),
+        refused=_ROUTE_REFUSED | {"top_groups": [None, 0, 9]},
+    ),
+    Operation(
+        "route-ids", attrgetter("route"), _route_given_ids, ("logits", "ids"), differentiable=("logits",)
+    ),
+    Operation(
+        "plan_dispatch",
+        attrgetter("plan_dispatch"),
+        _plan_dispatch,
+        per_token=("ids",),
+        outputs_per_token=False,
+        refused={"num_experts": [0, 4097], "align": [0, -4, 2**31]},
+    ),
+    Operation("dispatch", attrgetter("dispatch"), _dispatch, outputs_per_token=False, differentiable=("x",)),
+    Operation(
+        "combine",
+        attrgetter("combine"),
+        _combine,
+        outputs_per_token=False,
+        differentiable=("rows", "weights"),
+    ),
+    Operation(
+        "dispatch-combine",
+        _round_trip,
+        _round_trip_arguments,
+        per_token=("x", "weights", "ids"),
+        differentiable=("x", "weights"),
+    ),
+    Operation(
+        "update_bias", _updated_bias, _update_bias, outputs_per_token=False, refused={"rate": [math.nan]}
+    ),
+    Operation(
+        "balance_loss",
+        attrgetter("balance_loss"),
+        _loss(top_k=3),
+        per_token=("logits", "mask"),
+        outputs_per_token=False,
+        differentiable=("logits",),
+        refused={"top_k": [0, 25], "score": ["tanh"], "scope": ["batch", "sequence"], "logits": [[]]},
+    ),
+    Operation(
+        "z_loss",
+        attrgetter("z_loss"),
+        _loss(),
+        per_token=("logits", "mask"),
+        outputs_per_token=False,
+        differentiable=("logits",),
+        refused={"logits": [[]]},
+    ),
+    Operation("quantize", attrgetter("quantize"), _rows(group_size=32), ("x",), refused=_QUANTIZE_REFUSED),
+    Operation(
+        "quantize-packed",
+        attrgetter("quantize"),
+        _rows(group_size=64, dtype=torch.int8, scale_layout="packed"),
+        per_token=("x",),
+    ),
+    Operation("quantize-counts", _masked_round_trip, _expert_rows, outputs_per_token=False),
+    Operation(
+        "swiglu_quantize",
+        attrgetter("swiglu_quantize"),
+        _rows(weighted=True, group_size=32, limit=2.0, scale_layout="column"),
+        per_token=("x", "weights"),
+        refused=_QUANTIZE_REFUSED | {"limit": [-1.0, math.nan]},
+    ),
+    Operation(
+        "swiglu",
+        attrgetter("swiglu"),
+        _rows(weighted=True, limit=2.0),
+        per_token=("x", "weights"),
+        differentiable=("x", "weights"),
+        refused={"limit": [-1.0, math.nan]},
+    ),
+    Operation(
+        "swiglu-counts", attrgetter("swiglu"), _expert_rows, outputs_per_token=False, differentiable=("x",)
+    ),
+    Operation(
+        "dequantize",
+        attrgetter("dequantize"),
+        _dequantize,
+        per_token=("scales", "q"),
+        refused={"group_size": [0, 40], "dtype": [torch.int8, torch.float64]},
+    ),
+    _mhc("mhc_post", 4),
+    _mhc("mhc_pre", 4),
+    _mhc("mhc_pre", 3, ("norm_weight", "pre")),
+    _mhc("mhc_post_pre", 4, ("norm_weight",)),
+    _mhc("mhc_post_pre", 2),
+    _mhc("mhc_head", 4, ("norm_weight",)),
+    _log_probs("log_probs", "log_probs"),
+    _log_probs("log_probs-filtered", "log_probs", top_k=40, top_p=0.9),
+    _log_probs("log_probs-kept", "log_probs", tensors=("kept",)),
+    _log_probs("entropy", "log_probs_and_entropy", tensors=("top_k", "top_p", "min_p", "temperature")),
+]
+
+
+def each_operation(condition=lambda operation: True):
+    """Runs a test once for every row of the table that meets `condition`."""
+    rows = [operation for operation in OPERATIONS if condition(operation)]
+    return pytest.mark.parametrize("operation", rows, ids=attrgetter("name"))
+
+
+def token_wise(operation):
+    return operation.outputs_per_token
+
+
+def differentiable(operation):
+    return bool(operation.differentiable)
