@@ -1,6 +1,7 @@
 """The `moesaic` command."""
 
 import argparse
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,12 +22,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         device = _device(arguments.device)
         cases = catalog.select(device.type, arguments.ops, arguments.match, arguments.quick)
+        _require_writable(arguments)
     except ValueError as error:
         parser.error(str(error))
-    run = Run.start(device)
+    run = Run.start(device, with_peers=not arguments.no_peers)
     for _ in report.follow(run, runner.measure_all(run, cases, device, arguments.baseline), cases):
         if arguments.json:  # after every case, so that an interrupted run keeps its figures
             run.save(arguments.json)
+    if arguments.plot:
+        from .bench import plot
+
+        plot.draw(run, run.results, arguments.plot)
     return 1 if any(result.error for result in run.results) else 0
 
 
@@ -51,8 +57,21 @@ def _parser() -> argparse.ArgumentParser:
         default="eager",
         help="the PyTorch to compare with; 'compiled' takes the faster of eager and torch.compile",
     )
+    bench.add_argument("--no-peers", action="store_true", help="leave out other libraries' GPU kernels")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the comparison as a .png or .svg")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure to FILE")
     return parser
+
+
+def _require_writable(arguments: argparse.Namespace) -> None:
+    """Checked first, so that a long run is not lost to a slip."""
+    for option, path in (("--json", arguments.json), ("--plot", arguments.plot)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{option}: expected a file in a folder that exists, got {path}")
+    if arguments.plot and arguments.plot.suffix not in (".png", ".svg"):
+        raise ValueError(f"--plot: expected a .png or .svg file, got {arguments.plot}")
+    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _why_no_cuda() -> str:

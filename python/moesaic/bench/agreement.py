@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _ROUNDING_OF_16_BITS = 2.0**-6  # a few roundings to bf16
+_PEER_ERROR = 0.03
+_PEER_EDGE_SHARE = 0.15  # targets at the edge of a kept set fall either way with the tie rule
 
 
 class Mismatch(Exception):
@@ -28,6 +30,17 @@ def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], toleranc
             right = (got == want) | ((got - want).abs() <= bound)
         if not right.all():
             raise Mismatch(f"output {index}: {_describe(~right, got, want)}")
+
+
+def require_similar(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """That a peer computes the same function, give or take its own rounding and tie rules."""
+    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        got, want = got.float().reshape(want.shape), want.float()
+        both = got.isfinite() & want.isfinite()
+        error = torch.where(both, got - want, 0).norm() / torch.where(both, want, 0).norm()
+        one_sided = (got.isfinite() != want.isfinite()).float().mean()
+        if not (error <= _PEER_ERROR and one_sided <= _PEER_EDGE_SHARE):
+            raise Mismatch(f"output {index} is {error:.1%} off, and {one_sided:.1%} finite on one side only")
 
 
 def require_near_codes(actual: Tensor, expected: Tensor, share: float) -> None:

@@ -29,7 +29,9 @@ def follow(run: Run, results: Iterator[Result], cases: Sequence[Case]) -> Iterat
 
 
 def heading(run: Run) -> str:
-    return f"{run.hardware}; {run.software}; a copy moves {run.copy_bytes_per_us / 1e3:.0f} GB/s"
+    peers = ", ".join(f"{name} {version or 'missing'}" for name, version in run.peers.items())
+    bandwidth = f"a copy moves {run.copy_bytes_per_us / 1e3:.0f} GB/s"
+    return "; ".join(filter(None, (run.hardware, run.software, bandwidth, peers and f"peers: {peers}")))
 
 
 def markdown(run: Run, results: Sequence[Result]) -> str:

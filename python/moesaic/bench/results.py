@@ -11,6 +11,7 @@ import moesaic
 from moesaic import _native
 
 from . import timing
+from .peers import PEERS
 
 PYTORCH = ("eager", "compiled")
 
@@ -52,14 +53,17 @@ class Run:
     hardware: str
     software: str
     copy_bytes_per_us: float
+    peers: dict[str, str | None] = field(default_factory=dict)
+    """Each peer that was looked for, with its version if it is installed."""
     results: list[Result] = field(default_factory=list)
 
     @classmethod
-    def start(cls, device: torch.device) -> "Run":
+    def start(cls, device: torch.device, with_peers: bool) -> "Run":
         timing.enter_device(device)
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _describe_cpu()
         software = f"moesaic {moesaic.__version__}, PyTorch {torch.__version__}"
-        return cls(hardware, software, timing.copy_bytes_per_us(device))
+        peers = {peer.name: peer.version() for peer in PEERS if with_peers and device.type == "cuda"}
+        return cls(hardware, software, timing.copy_bytes_per_us(device), peers)
 
     @classmethod
     def load(cls, path: Path) -> "Run":

@@ -1,14 +1,15 @@
 """Checks and times cases."""
 
 import contextlib
+import functools
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 from . import timing
-from .agreement import Mismatch
+from .agreement import Mismatch, require_similar
 from .case import (
     TARGET_GPU,
     TARGET_GPU_BYTES_PER_US,
@@ -19,8 +20,12 @@ from .case import (
     TimesFloor,
     TimesNeighbour,
 )
-from .results import Result, Run
-from .workload import Function, Inputs, Workload, bytes_in, tensors_in
+from .peers import PEERS, Adapter
+from .results import PYTORCH, Result, Run
+from .timing import Call
+from .workload import Inputs, Workload, bytes_in, tensors_in
+
+Binder = Callable[[Inputs], Call | None]
 
 _SLOW_CALL_US = 5000  # past this, rotation changes nothing and a contender's replays would take long
 _ERROR_LENGTH = 200
@@ -31,13 +36,12 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
 
     A fault in a kernel ends the CUDA context of its process, so the cases after it move to a fresh one.
     """
+    peers = [name for name, version in run.peers.items() if version]
+    measure = functools.partial(_measure, device=device, baseline=baseline, peers=peers)
     with contextlib.ExitStack() as stack:
         worker = None
         for case in cases:
-            if worker is None:
-                result, device_works = _measure(case, device, baseline)
-            else:
-                result, device_works = worker.submit(_measure, case, device, baseline).result()
+            result, device_works = measure(case) if worker is None else worker.submit(measure, case).result()
             if not device_works:
                 stack.close()
                 worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
@@ -46,7 +50,7 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
             yield result
 
 
-def _measure(case: Case, device: torch.device, baseline: str) -> tuple[Result, bool]:
+def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[str]) -> tuple[Result, bool]:
     """The result, and whether the device still works."""
     workload = case.workload
     result = Result(workload.op, workload.label, memory_limit=case.memory_limit)
@@ -57,9 +61,10 @@ def _measure(case: Case, device: torch.device, baseline: str) -> tuple[Result, b
         with device:
             sets = workload.input_sets(timing.set_count(result.moved_bytes))
         _time_kernel(case, sets, device, result)
-        for name, function in _contenders(workload, baseline):
+        for name, bind in _contenders(workload, baseline, peers):
             try:
-                result.contenders[name] = _contender_us(workload, function, sets, device)
+                if us := _time_contender(name, bind, workload, sets, device):
+                    result.contenders[name] = us
             except Exception as error:
                 result.contender_errors[name] = _summarize(error)
     except Exception as error:
@@ -91,24 +96,35 @@ def _time_kernel(case: Case, sets: Sequence[Inputs], device: torch.device, resul
         result.eager_us = timing.eager_us(calls, device)
 
 
-def _contenders(workload: Workload, baseline: str) -> Iterator[tuple[str, Function]]:
+def _contenders(workload: Workload, baseline: str, peers: Sequence[str]) -> Iterator[tuple[str, Binder]]:
     pytorch = workload.pytorch()
     if pytorch is not None and baseline != "none":
-        yield "eager", pytorch
+        yield "eager", functools.partial(workload.bind, pytorch)
         if baseline == "compiled":
             torch.compiler.reset()  # or the shapes of earlier cases use up the limit on recompilation
-            yield "compiled", torch.compile(pytorch, dynamic=False)
+            yield "compiled", functools.partial(workload.bind, torch.compile(pytorch, dynamic=False))
+    for peer in PEERS:
+        if peer.name in peers and workload.has_peers and workload.op in peer.adapters:
+            yield peer.name, functools.partial(_bind_peer, peer.adapters[workload.op])
 
 
-def _contender_us(
-    workload: Workload, function: Function, sets: Sequence[Inputs], device: torch.device
-) -> float:
-    first = workload.bind(function, sets[0])
-    if device.type == "cuda":
-        first()
-        if timing.once_us(first, device) > _SLOW_CALL_US:
-            return timing.graph_us([first], replays=3)
-    return timing.typical_us([first, *(workload.bind(function, inputs) for inputs in sets[1:])], device)
+def _bind_peer(adapter: Adapter, inputs: Inputs) -> Call | None:
+    return adapter(**inputs)
+
+
+def _time_contender(
+    name: str, bind: Binder, workload: Workload, sets: Sequence[Inputs], device: torch.device
+) -> float | None:
+    """None if the contender has no such call."""
+    first = bind(sets[0])
+    if first is None:
+        return None
+    if name not in PYTORCH:
+        theirs, ours = (tensors_in(call()) for call in (first, workload.bind(workload.kernel(), sets[0])))
+        require_similar(workload.comparable(sets[0], theirs), workload.comparable(sets[0], ours))
+    if device.type == "cuda" and timing.eager_us([first], device, seconds=0) > _SLOW_CALL_US:
+        return timing.graph_us([first], replays=3)
+    return timing.typical_us([first, *filter(None, map(bind, sets[1:]))], device)
 
 
 def _judge(case: Case, result: Result, run: Run) -> None:

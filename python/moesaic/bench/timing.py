@@ -12,7 +12,6 @@ Call = Callable[[], object]
 _ROTATED_BYTES = 200_000_000  # four times an H100's L2
 _MAX_SETS = 32
 _WARM_REPLAYS = 3
-_EAGER_SECONDS = 0.3
 _MIN_EAGER_CALLS = 3
 _MAX_EAGER_CALLS = 200
 _COPY_BYTES = {"cpu": 256 << 20, "cuda": 512 << 20}
@@ -35,18 +34,16 @@ def graph_us(calls: Sequence[Call], replays: int = 15) -> float:
     return statistics.median(times[_WARM_REPLAYS:]) / len(calls)
 
 
-def eager_us(calls: Sequence[Call], device: torch.device) -> float:
-    """Median microseconds per call, host time included."""
+def eager_us(calls: Sequence[Call], device: torch.device, seconds: float = 0.3) -> float:
+    """Median microseconds per call, host time included, over about `seconds`."""
     calls[-1]()
     times: list[float] = []
-    while len(times) < _MIN_EAGER_CALLS or (
-        len(times) < _MAX_EAGER_CALLS and sum(times) < _EAGER_SECONDS * 1e6
-    ):
-        times.append(once_us(calls[len(times) % len(calls)], device))
+    while len(times) < _MIN_EAGER_CALLS or (len(times) < _MAX_EAGER_CALLS and sum(times) < seconds * 1e6):
+        times.append(_once_us(calls[len(times) % len(calls)], device))
     return statistics.median(times)
 
 
-def once_us(call: Call, device: torch.device) -> float:
+def _once_us(call: Call, device: torch.device) -> float:
     if device.type == "cuda":
         return _cuda_us(call)
     start = time.perf_counter()

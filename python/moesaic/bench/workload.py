@@ -52,6 +52,7 @@ class Workload(ABC):
     """Set where the reference is too slow for all tokens. Every tensor must then have a row per token."""
     differentiable: tuple[str, ...] = ()
     backward_reads_inputs = True
+    has_peers = True
 
     @property
     @abstractmethod
@@ -93,6 +94,10 @@ class Workload(ABC):
         """The fewest bytes that any implementation moves."""
         return bytes_in(inputs, outputs)
 
+    def comparable(self, inputs: Inputs, outputs: Outputs) -> Outputs:
+        """The outputs without what another library may do differently."""
+        return outputs
+
     def check(self, inputs: Inputs, outputs: Outputs) -> None:
         """Raises `Mismatch` unless the outputs are those of the reference in float64."""
         if self.checked_rows is not None:
@@ -110,6 +115,7 @@ class Backward(Workload):
     forward: Workload
     with_forward: bool = False
     tolerance = 2.0**-5  # the kernels differentiate at rounded intermediates, the reference at exact ones
+    has_peers = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checked_rows", self.forward.checked_rows)

@@ -49,7 +49,7 @@ class LogProbs(Workload):
 
 def log_probs_by_sort(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """As trainers compute it: top-k by a threshold, top-p by sorting the row."""
-    return _filtered_log_softmax(logits, top_k, top_p).gather(-1, targets[:, None]).squeeze(-1)
+    return _at_targets(_filtered_log_softmax(logits, top_k, top_p), targets)
 
 
 def log_probs_and_entropy_by_sort(
@@ -57,7 +57,12 @@ def log_probs_and_entropy_by_sort(
 ) -> tuple[Tensor, Tensor]:
     rows = _filtered_log_softmax(logits, top_k, top_p)
     finite = rows.clamp(min=torch.finfo(rows.dtype).min)
-    return rows.gather(-1, targets[:, None]).squeeze(-1), -(finite.exp() * finite).sum(-1)
+    return _at_targets(rows, targets), -(finite.exp() * finite).sum(-1)
+
+
+def _at_targets(rows: Tensor, targets: Tensor) -> Tensor:
+    picked = rows.gather(-1, targets[:, None]).squeeze(-1)
+    return picked.masked_fill(picked.isinf(), -torch.inf)  # so that a filtered target has no gradient
 
 
 def _filtered_log_softmax(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:

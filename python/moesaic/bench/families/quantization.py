@@ -84,10 +84,15 @@ class MaskedSwigluQuantize(SwigluQuantize):
         return bytes_in(inputs["x"], outputs) * self.tokens // (self.experts * self.capacity)
 
     def check(self, inputs: Inputs, outputs: Outputs) -> None:
-        counts, (codes, scales) = inputs["counts"], outputs
-        live = torch.arange(self.capacity, device=counts.device) < counts[:, None]
-        live_codes = codes.view(torch.uint8)[live].view(codes.dtype)
-        super().check({"x": inputs["x"][live], **_OPTIONS}, [live_codes, scales[live]])
+        super().check({"x": inputs["x"][self._live(inputs)], **_OPTIONS}, self.comparable(inputs, outputs))
+
+    def comparable(self, inputs: Inputs, outputs: Outputs) -> Outputs:
+        live, (codes, scales) = self._live(inputs), outputs
+        return [codes.view(torch.uint8)[live].view(codes.dtype), scales[live]]
+
+    def _live(self, inputs: Inputs) -> Tensor:
+        counts: Tensor = inputs["counts"]
+        return torch.arange(self.capacity, device=counts.device) < counts[:, None]
 
     def _counts(self) -> Tensor:
         place = torch.arange(1, self.experts + 1, dtype=torch.float64)

@@ -48,6 +48,9 @@ class Route(Workload):
     def pytorch(self) -> Function:
         return route_by_topk
 
+    def comparable(self, inputs: Inputs, outputs: Outputs) -> Outputs:
+        return [output.sort().values for output in outputs]
+
     def check(self, inputs: Inputs, outputs: Outputs) -> None:
         weights, ids = outputs
         exact = in_float64(inputs)

@@ -1,7 +1,6 @@
 """A `forward` for each class that is patched, with the original's outputs and dtypes."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,8 +79,13 @@ def _deepseek_v4_hash_router(self: Module, hidden_states: Tensor, input_ids: Ten
     return _deepseek_v4_route(self, hidden_states, ids=self.tid2eid[input_ids.flatten()])
 
 
+def _rms_eps(norm: Module) -> float:
+    """The attribute was renamed after transformers 5.17."""
+    return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)
+
+
 def _mhc_weights(connection: Module) -> tuple[Tensor, Tensor, Tensor, float, float, int]:
-    numbers = (connection.input_norm.eps, connection.hc_eps, connection.hc_sinkhorn_iters)
+    numbers = (_rms_eps(connection.input_norm), connection.hc_eps, connection.hc_sinkhorn_iters)
     return connection.fn, connection.scale, connection.base, *numbers
 
 
@@ -100,7 +104,7 @@ def _hyper_connection(
 
 
 def _hyper_head(self: Module, x: Tensor) -> Tensor:
-    return moesaic.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, self.input_norm.eps, self.eps)
+    return moesaic.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, _rms_eps(self.input_norm), self.eps)
 
 
 def _deepseek_v4_layer(
@@ -124,19 +128,20 @@ def _balance_loss(
 
 
 @functools.cache
-def _with_our_loss(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of a causal LM's `forward` whose global `load_balancing_loss_func` is ours.
+def _with_our_loss(forward: Any) -> Callable[..., Any]:
+    """A copy of a causal LM's `forward`, decorators included, whose `load_balancing_loss_func` is ours.
 
-    Assigning that name in the modeling file instead would change every other model in the process.
+    That name is a global of the modeling file: assigning it would change every other model in the process.
     """
-    from transformers.utils.generic import can_return_tuple
-
-    plain = inspect.unwrap(forward)
-    names = plain.__globals__ | {"load_balancing_loss_func": _balance_loss}
-    del names["__name__"]  # or torch.compile would look the names up in the modeling file
-    copy = types.FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
-    wrapped: Callable[..., Any] = can_return_tuple(copy)
-    return wrapped
+    names, cells = forward.__globals__, forward.__closure__ or ()
+    if inner := getattr(forward, "__wrapped__", None):
+        cells = tuple(types.CellType(_with_our_loss(inner)) if c.cell_contents is inner else c for c in cells)
+    else:
+        names = names | {"load_balancing_loss_func": _balance_loss}
+        del names["__name__"]  # or torch.compile would look the names up in the modeling file
+    copy = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
 
 
 def _causal_lm(self: Module, *args: Any, **kwargs: Any) -> Any:

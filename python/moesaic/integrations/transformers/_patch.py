@@ -20,7 +20,7 @@ class PatchReport:
     """What `patch` did. Modules are named as in `model.named_modules()`."""
 
     swapped: dict[str, list[str]] = field(default_factory=dict)
-    """By kind: "router", "balance loss", "hyper-connection" or "stream mixing" (a decoder layer's own part)."""
+    """By kind: "router", "balance loss", "hyper-connection" or "stream mixing"."""
     skipped: list[str] = field(default_factory=list)
     """Modules left alone because a subclass or another library has already replaced their `forward`."""
     _undo_steps: list[Callable[[], None]] = field(default_factory=list, repr=False)

@@ -1,0 +1,130 @@
+"""The benchmark's cases: their checks, byte counts, baselines and targets."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from moesaic.bench import catalog, report, runner
+from moesaic.bench.agreement import Mismatch, require_similar
+from moesaic.bench.case import TARGET_GPU, Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour
+from moesaic.bench.results import Result, Run
+from moesaic.bench.workload import Backward, map_tensors, tensors_in
+
+SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity": 48}
+
+
+def shrink(workload):
+    if isinstance(workload, Backward):
+        return dataclasses.replace(workload, forward=shrink(workload.forward))
+    return dataclasses.replace(workload, **{name: n for name, n in SMALL.items() if hasattr(workload, name)})
+
+
+def cases(device_type):
+    return catalog.select(device_type, [], [], quick=False)
+
+
+WORKLOADS = {shrink(case.workload).label: shrink(case.workload) for case in cases("cuda") + cases("cpu")}
+
+
+def run(workload, function, inputs):
+    return tensors_in(workload.bind(function, inputs)())
+
+
+def spoiled(output):
+    if output.dtype == torch.float8_e4m3fn:
+        return (output.view(torch.uint8) ^ 0x80).view(output.dtype)
+    return output * 1.25 if output.is_floating_point() else output + 1
+
+
+@pytest.mark.parametrize("label", WORKLOADS)
+def test_the_check_passes_the_kernel_and_no_spoiled_output(label, device):
+    workload = WORKLOADS[label]
+    with torch.device(device):
+        inputs = workload.inputs()
+    outputs = run(workload, workload.kernel(), inputs)
+    workload.check(inputs, outputs)
+    for index, output in enumerate(outputs):
+        with pytest.raises(Mismatch):
+            workload.check(inputs, [*outputs[:index], spoiled(output), *outputs[index + 1 :]])
+
+
+@pytest.mark.parametrize(
+    "label", [k for k, w in WORKLOADS.items() if w.pytorch() not in (None, w.reference())]
+)
+def test_baselines_compute_the_same_function(label):
+    workload = WORKLOADS[label]
+    # Noise, since the baselines break ties as they please.
+    inputs = map_tensors(lambda x: x + torch.rand(x.shape) / 64 if x.itemsize == 2 else x, workload.inputs())
+    workload.check(inputs, run(workload, workload.pytorch(), inputs))
+
+
+@pytest.mark.parametrize(
+    ("label", "expected"),
+    [
+        ("mhc_post_pre 40x256", 40 * (20 * 256 + 2 * 80) + 4 * (24 * 1024 + 3 + 24)),
+        ("mhc_post 40x256 bwd", 40 * (28 * 256 + 2 * 80)),
+        ("swiglu_quantize 40x256 masked one", 40 * (4 * 256 + 256 + 2 * 4)),
+        ("dispatch 40x256 k8 bwd", 40 * 9 * 256 * 2),
+        ("balance_loss 2x40x128 fwd+bwd", 3 * 2 * 40 * 128 * 2 + 2 * (40 + 4)),
+    ],
+)
+def test_fewest_bytes(label, expected):
+    workload = WORKLOADS[label]
+    inputs = workload.inputs()
+    assert workload.moved_bytes(inputs, run(workload, workload.kernel(), inputs)) == expected
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+def test_labels_are_unique_and_neighbours_come_first(device_type):
+    seen = set()
+    for case in cases(device_type):
+        assert case.workload.label not in seen
+        assert not isinstance(case.target, TimesNeighbour) or case.target.neighbour.label in seen
+        seen.add(case.workload.label)
+    assert {family for family, case in catalog.all_cases(device_type) if case.quick} == set(catalog.FAMILIES)
+
+
+def test_a_filter_brings_the_neighbour_along():
+    chosen = catalog.select("cuda", [], ["Mixtral"], quick=False)
+    assert [case.workload.label for case in chosen] == ["route 65536x128 softmax", "route 65536x8 Mixtral"]
+
+
+def test_a_peer_may_round_differently_but_not_compute_something_else():
+    expected = torch.randn(100).index_fill(0, torch.arange(10), -torch.inf)
+    require_similar([expected.bfloat16()], [expected])
+    for other in (expected * 1.1, expected.roll(1), torch.full_like(expected, torch.nan)):
+        with pytest.raises(Mismatch):
+            require_similar([other], [expected])
+
+
+NEIGHBOUR = WORKLOADS["mhc_post 40x256"]
+
+
+@pytest.mark.parametrize(
+    ("target", "hardware", "target_us", "met"),
+    [
+        (Microseconds(98), TARGET_GPU, 98, True),
+        (Microseconds(97), TARGET_GPU, 97, False),
+        (Microseconds(97), "another card", 97, None),
+        (TimesFloor(1.5), TARGET_GPU, 150, True),
+        (TimesNeighbour(2, NEIGHBOUR), TARGET_GPU, 60, False),
+        (SpeedUp(4, over=("eager",)), "a CPU", 125, True),
+        (SpeedUp(4), "a CPU", None, None),
+    ],
+)
+def test_verdicts(target, hardware, target_us, met):
+    earlier = Result("mhc_post", NEIGHBOUR.label, us=10, moved_bytes=10**8)
+    result = Result("op", "label", us=100, moved_bytes=3 * 10**8, contenders={"eager": 500})
+    runner._judge(Case(NEIGHBOUR, target), result, Run(hardware, "", 3e6, results=[earlier]))
+    assert (result.target_us, result.met) == (target_us, met)
+
+
+def test_markdown_leaves_out_empty_columns():
+    results = [Result("op", "a", us=2, moved_bytes=3 * 10**6), Result("op", "b", error="wrong result")]
+    assert report.markdown(Run("", "", 3e6), results).splitlines() == [
+        "| case | µs | GB/s | / floor |",
+        "| --- | --: | --: | --: |",
+        "| a | 2.00 | 1500 | 2.00 |",
+        "| b | FAILED |  |  |",
+    ]
