@@ -1,0 +1,152 @@
+// Sends tokens to their experts and back, on the CPU and, if there is one, on a GPU.
+//
+// The experts here do nothing and each token's weights sum to 1, so the tokens must come back unchanged.
+#include <moesaic/routing.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#ifdef WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace {
+
+using moesaic::Context;
+using moesaic::Device;
+using moesaic::Dims;
+using moesaic::DType;
+using moesaic::View;
+
+constexpr int kTokens = 1000;
+constexpr int kHidden = 64;
+constexpr int kExperts = 8;
+constexpr int kTopK = 2;
+
+// moesaic owns no memory, so its caller brings these three.
+struct Memory {
+  void* (*allocate)(std::size_t bytes);
+  void (*release)(void* data);
+  void (*copy)(void* to, const void* from, std::size_t bytes);
+};
+
+constexpr Memory kHostMemory{
+    [](std::size_t bytes) { return ::operator new(bytes); },
+    [](void* data) { ::operator delete(data); },
+    [](void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); },
+};
+
+#ifdef WITH_CUDA
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+constexpr Memory kCudaMemory{
+    [](std::size_t bytes) {
+      void* data = nullptr;
+      check(cudaMalloc(&data, bytes));
+      return data;
+    },
+    [](void* data) { cudaFree(data); },
+    [](void* to, const void* from, std::size_t bytes) {
+      check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
+    },
+};
+#endif
+
+// Tensors of four-byte elements on one device, freed together.
+class Arena {
+ public:
+  Arena(Device device, const Memory& memory) : device_(device), memory_(memory) {}
+
+  void* bytes(std::size_t count) {
+    return blocks_.emplace_back(memory_.allocate(count), memory_.release).get();
+  }
+
+  View empty(DType dtype, const Dims& shape) {
+    return View::dense(bytes(shape.product() * sizeof(float)), dtype, shape, device_);
+  }
+
+  View random(const Dims& shape) {
+    std::vector<float> values(shape.product());
+    std::ranges::generate(values, [&] { return normal_(generator_); });
+    const View view = empty(DType::Float32, shape);
+    memory_.copy(view.data, values.data(), values.size() * sizeof(float));
+    return view;
+  }
+
+  template <typename T>
+  std::vector<T> read(const View& view) const {
+    std::vector<T> values(view.shape.product());
+    memory_.copy(values.data(), view.data, values.size() * sizeof(T));
+    return values;
+  }
+
+ private:
+  Device device_;
+  Memory memory_;
+  std::vector<std::unique_ptr<void, void (*)(void*)>> blocks_;
+  std::mt19937 generator_;
+  std::normal_distribution<float> normal_;
+};
+
+bool round_trip(const char* name, Context context, const Memory& memory) {
+  Arena arena(context.device, memory);
+  const std::int64_t row_count = moesaic::dispatch_rows(std::int64_t{kTokens} * kTopK, kExperts);
+  const View x = arena.random({kTokens, kHidden});
+  const View logits = arena.random({kTokens, kExperts});
+  const View weights = arena.empty(DType::Float32, {kTokens, kTopK});
+  const View ids = arena.empty(DType::Int32, {kTokens, kTopK});
+  const View counts = arena.empty(DType::Int32, {kExperts});
+  const View offsets = arena.empty(DType::Int32, {kExperts + 1});
+  const View slots = arena.empty(DType::Int32, {kTokens, kTopK});
+  const View picks = arena.empty(DType::Int32, {row_count});
+  const View rows = arena.empty(DType::Float32, {row_count, kHidden});
+  const View y = arena.empty(DType::Float32, {kTokens, kHidden});
+
+  const auto layer = [&](const Context& c) {
+    moesaic::route(c, logits, kTopK, {.score = moesaic::Score::Sigmoid}, weights, ids);
+    moesaic::plan_dispatch(c, ids, kExperts, /*align=*/1, {counts, offsets, slots, picks});
+    moesaic::dispatch(c, x, slots, picks, rows);
+    moesaic::combine(c, rows, weights, slots, picks, y);
+  };
+  const std::size_t workspace = moesaic::workspace_bytes(context, layer);
+  context.workspace = {arena.bytes(workspace), workspace};
+  layer(context);
+
+  std::printf("%s: tokens per expert:", name);
+  for (const int count : arena.read<int>(counts)) std::printf(" %d", count);
+  const bool unchanged = std::ranges::equal(arena.read<float>(x), arena.read<float>(y),
+                                            [](float a, float b) { return std::abs(a - b) < 1e-5f; });
+  std::printf("; the tokens came back %s\n", unchanged ? "unchanged" : "WRONG");
+  return unchanged;
+}
+
+bool round_trip_on_gpu() {
+  std::string reason = moesaic::cuda_unavailable_reason();
+#ifdef WITH_CUDA
+  if (reason.empty()) return round_trip("cuda", Context::cuda(), kCudaMemory);
+#else
+  if (reason.empty()) reason = "this program was built without the CUDA toolkit";
+#endif
+  std::printf("cuda: skipped: %s\n", reason.c_str());
+  return true;
+}
+
+}  // namespace
+
+int main() try {
+  const bool right =
+      round_trip(moesaic::cpu_instruction_set(), Context::cpu(), kHostMemory) && round_trip_on_gpu();
+  return right ? EXIT_SUCCESS : EXIT_FAILURE;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return EXIT_FAILURE;
+}
