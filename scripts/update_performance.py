@@ -1,0 +1,76 @@
+"""Rewrites the tables of docs/performance.md, and the chart, from files of `moesaic bench --json`.
+
+    python scripts/update_performance.py cuda with_contenders.json latest.json
+
+Later files replace the figures of earlier ones, but keep the contenders that they did not time themselves.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from moesaic.bench import catalog, plot, report
+from moesaic.bench.case import Microseconds
+from moesaic.bench.results import Result, Run
+
+DOCS = Path(__file__).parents[1] / "docs"
+TITLES = {
+    "routing": "Routing",
+    "losses": "Router losses",
+    "quantization": "Quantization",
+    "mhc": "Hyper-connections",
+    "log_probs": "Log-probabilities",
+}
+
+
+def merge(runs: Sequence[Run]) -> tuple[Run, dict[str, Result]]:
+    if len({run.hardware for run in runs}) > 1:
+        raise SystemExit(f"expected runs on one kind of device, got {[run.hardware for run in runs]}")
+    peers: dict[str, str | None] = {}
+    results: dict[str, Result] = {}
+    for run in runs:
+        peers |= {name: version or peers.get(name) for name, version in run.peers.items()}
+        for result in run.results:
+            earlier = results.get(result.label, result).contenders
+            results[result.label] = replace(result, contenders=earlier | result.contenders)
+    return replace(runs[-1], peers=peers), results
+
+
+def sections(device_type: str, run: Run, results: dict[str, Result]) -> Iterator[str]:
+    yield f"{report.heading(run)}."
+    by_family: dict[str, list[Result]] = {}
+    for family, case in catalog.all_cases(device_type):
+        if case.workload.label in results:
+            by_family.setdefault(family, []).append(results[case.workload.label])
+    if device_type == "cpu":
+        yield report.markdown(run, [result for members in by_family.values() for result in members])
+        return
+    for family, members in by_family.items():
+        yield f"### {TITLES[family]}\n\n{report.markdown(run, members)}"
+
+
+def headline(results: dict[str, Result]) -> list[Result]:
+    """Of the cases with a target of their own, those that a peer ran too, or all if no peer ran."""
+    cases = [case for _, case in catalog.all_cases("cuda") if isinstance(case.target, Microseconds)]
+    measured = [results[case.workload.label] for case in cases if case.workload.label in results]
+    return [result for result in measured if result.peers] or measured
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("device", choices=("cpu", "cuda"))
+    parser.add_argument("files", nargs="+", type=Path)
+    arguments = parser.parse_args()
+    run, results = merge([Run.load(path) for path in arguments.files])
+
+    page, marker = DOCS / "performance.md", f"<!-- {arguments.device} tables -->"
+    before, _, after = page.read_text().split(marker)
+    tables = "\n\n".join(sections(arguments.device, run, results))
+    page.write_text(f"{before}{marker}\n\n{tables}\n\n{marker}{after}")
+    if arguments.device == "cuda":
+        plot.draw(run, headline(results), DOCS / "comparison.png")
+
+
+if __name__ == "__main__":
+    main()
