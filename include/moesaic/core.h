@@ -139,7 +139,8 @@ struct MOESAIC_API Context {
   static Context cuda(int index = 0, void* stream = nullptr);
 };
 
-/// The size of workspace that the operations called by `calls` need. They check their arguments but do not run.
+/// The size of workspace that the operations called by `calls` need. They check their arguments but do not
+/// run.
 ///
 ///     auto run = [&](const Context& c) { mhc_pre(c, residual, weights, {}, outputs); };
 ///     std::vector<char> buffer(workspace_bytes(context, run));

@@ -29,6 +29,20 @@ struct Levels {
   }
 };
 
+// A copy without a destination, which serves to visit a view's elements in row-major order.
+CopyTask walk_of(const View& view) {
+  const Levels levels(view, view.shape.rank());
+  CopyTask walk{.source = static_cast<const char*>(view.data),
+                .dtype = view.dtype,
+                .rank = levels.count,
+                .elements = view.shape.product()};
+  for (int i = 0; i < levels.count; ++i) {
+    walk.sizes[i] = levels.sizes[i];
+    walk.strides[i] = levels.strides[i];
+  }
+  return walk;
+}
+
 bool has_strides(const View& view, const Dims& strides) {
   if (view.shape.product() == 0) return true;
   for (int axis = 0; axis < view.shape.rank(); ++axis) {
@@ -48,9 +62,7 @@ bool is_readable(const View& view, int inner_rank, int alignment) {
   for (int axis = 0; axis < view.shape.rank() - 1; ++axis) {
     if (view.shape[axis] > 1 && view.strides[axis] * size_of(view.dtype) % alignment != 0) return false;
   }
-  const Dims leading = view.shape.without_last(inner_rank);
-  const int levels = Levels(view, leading.rank()).count;
-  return levels == 1 || (levels <= 3 && leading.product() <= std::numeric_limits<uint32_t>::max());
+  return Call::addressable(view, inner_rank);
 }
 
 bool accepted(DType dtype, Accepts accepts) {
@@ -96,26 +108,32 @@ Call::Call(const Context& context, const char* operation) : context_(context), o
 #endif
 }
 
-void Call::fail(const std::string& message) const { throw std::invalid_argument(operation_ + (": " + message)); }
+void Call::fail(const std::string& message) const {
+  throw std::invalid_argument(operation_ + (": " + message));
+}
 
 void Call::check_range(int64_t value, const char* name, int64_t low, int64_t high) const {
   require(low <= value && value <= high, name, " must be from ", low, " to ", high, ", got ", value);
 }
 
-void Call::check(const View& view, const char* name, Accepts accepts, int min_rank) const {
+void Call::check(const View& view, const char* name, Accepts accepts) const {
   constexpr const char* kExpected[] = {"float32, float16 or bfloat16", "int32 or int64",
                                        "a bool, integer or floating tensor", "a tensor"};
   require(view.device == context_.device, name, " must be on ", context_.device, ", got ", view.device);
   require(accepted(view.dtype, accepts), name, " must be ", kExpected[static_cast<int>(accepts)], ", got ",
           view.dtype);
-  require(view.shape.rank() >= min_rank, name, " must have at least ", min_rank, " dimensions, got shape ",
-          view.shape);
   bool well_formed = view.strides.rank() == view.shape.rank();
   for (int axis = 0; axis < view.shape.rank(); ++axis) well_formed = well_formed && view.shape[axis] >= 0;
   require(well_formed, name, " must have sizes of 0 or more and a stride for each, got shape ", view.shape,
           " and strides ", view.strides);
   require(view.data != nullptr || view.shape.product() == 0 || context_.workspace.measured != nullptr, name,
           " must point to memory, got a null pointer");
+}
+
+void Call::check_rank(const View& view, const char* name, Accepts accepts, int at_least) const {
+  check(view, name, accepts);
+  require(view.shape.rank() >= at_least, name, " must have at least ", at_least, " dimensions, got shape ",
+          view.shape);
 }
 
 void Call::check(const View& view, const char* name, Accepts accepts, const Dims& shape) const {
@@ -128,8 +146,29 @@ void Call::check(const View& view, const char* name, DType dtype, const Dims& sh
   require(view.dtype == dtype, name, " must be ", dtype, ", got ", view.dtype);
 }
 
+void Call::check_values(const View& view, const char* name, int64_t low, int64_t high) const {
+  if (!can_read_values()) return;
+  const CopyTask walk = walk_of(view);
+  for (int64_t i = 0; i < walk.elements; ++i) {
+    check_range(load_index(view.data, view.dtype, walk.source_offset(i)), name, low, high);
+  }
+}
+
+int Call::experts_of(const View& logits) const {
+  check_rank(logits, "logits", Accepts::Floating, 1);
+  require(logits.shape[-1] >= 1 && logits.shape[-1] <= kMaxExperts, "logits must have from 1 to ",
+          kMaxExperts, " experts in the last dimension, got shape ", logits.shape);
+  return static_cast<int>(logits.shape[-1]);
+}
+
 View Call::readable(const View& view, int inner_rank, int alignment) {
   return is_readable(view, inner_rank, alignment) ? view : staged(view, view.dtype);
+}
+
+bool Call::addressable(const View& view, int inner_rank) {
+  const Dims leading = view.shape.without_last(inner_rank);
+  const int levels = Levels(view, leading.rank()).count;
+  return levels == 1 || (levels <= 3 && leading.product() <= std::numeric_limits<uint32_t>::max());
 }
 
 Rows Call::rows_of(const View& view, int inner_rank) {
@@ -150,12 +189,14 @@ const void* Call::dense(const View& view) {
 }
 
 const float* Call::dense_floats(const View& view) {
-  return static_cast<const float*>(view.dtype == DType::Float32 ? dense(view) : staged(view, DType::Float32).data);
+  return static_cast<const float*>(view.dtype == DType::Float32 ? dense(view)
+                                                                : staged(view, DType::Float32).data);
 }
 
 void* Call::output(const Output& output, const char* name, const View& layout) {
   require(static_cast<bool>(output), name, " must be given a place to go, got none");
-  if (!output.view) return context_.workspace.measured != nullptr ? nullptr : output.allocate(output.state, layout);
+  if (!output.view)
+    return context_.workspace.measured != nullptr ? nullptr : output.allocate(output.state, layout);
   check(*output.view, name, layout.dtype, layout.shape);
   require(has_strides(*output.view, layout.strides), name, " must have strides ", layout.strides, ", got ",
           output.view->strides);
@@ -181,19 +222,10 @@ void* Call::scratch_bytes(size_t bytes) {
 }
 
 View Call::staged(const View& view, DType dtype) {
-  const Levels levels(view, view.shape.rank());
-  const int64_t elements = view.shape.product();
-  CopyTask copy{.source = static_cast<const char*>(view.data),
-                .destination = scratch<char>(elements * size_of(dtype)),
-                .dtype = view.dtype,
-                .widen = dtype != view.dtype,
-                .rank = levels.count,
-                .elements = elements};
-  for (int i = 0; i < levels.count; ++i) {
-    copy.sizes[i] = levels.sizes[i];
-    copy.strides[i] = levels.strides[i];
-  }
-  if (elements > 0) copies_.push_back(copy);
+  CopyTask copy = walk_of(view);
+  copy.destination = scratch<char>(copy.elements * size_of(dtype));
+  copy.widen = dtype != view.dtype;
+  if (copy.elements > 0) copies_.push_back(copy);
   return View::dense(copy.destination, dtype, view.shape, view.device);
 }
 

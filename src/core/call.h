@@ -44,13 +44,19 @@ class Call {
   void check_choice(Enum value, const char* name, Enum last) const {
     check_range(static_cast<int64_t>(value), name, 0, static_cast<int64_t>(last));
   }
-  void check(const View& view, const char* name, Accepts accepts, int min_rank = 0) const;
+  void check(const View& view, const char* name, Accepts accepts) const;
+  void check_rank(const View& view, const char* name, Accepts accepts, int at_least) const;
   void check(const View& view, const char* name, Accepts accepts, const Dims& shape) const;
   void check(const View& view, const char* name, DType dtype, const Dims& shape) const;
+  // On the CPU, that every value of an int32 or int64 tensor lies in [low, high].
+  void check_values(const View& view, const char* name, int64_t low, int64_t high) const;
+  // The last dimension of router logits, checked against the limit.
+  int experts_of(const View& logits) const;
 
   // The view itself if its last dimension has unit stride, its rows are aligned to `alignment` bytes and
   // `rows_of` can address them. Otherwise a dense copy, made at the first `run`.
   View readable(const View& view, int inner_rank = 1, int alignment = 1);
+  static bool addressable(const View& view, int inner_rank);
   static Rows rows_of(const View& view, int inner_rank = 1);
   Rows rows(const View& view, int inner_rank = 1) { return rows_of(readable(view, inner_rank), inner_rank); }
   Values values(const View& view) { return {rows(view, 0), view.dtype}; }

@@ -7,8 +7,8 @@ namespace moesaic {
 
 Dims::Dims(const std::int64_t* values, std::size_t count) : rank_(static_cast<int>(count)) {
   if (count > kMaxRank) {
-    throw std::invalid_argument("a tensor may have at most " + std::to_string(kMaxRank) + " dimensions, got " +
-                                std::to_string(count));
+    throw std::invalid_argument("a tensor may have at most " + std::to_string(kMaxRank) +
+                                " dimensions, got " + std::to_string(count));
   }
   std::copy_n(values, count, values_);
 }

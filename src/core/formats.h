@@ -75,7 +75,8 @@ template <class F>
 MOESAIC_SHARED F decode_half(typename Math<F>::Bits code) {
   using Bits = typename Math<F>::Bits;
   const Bits size = code & 0x7fffU;
-  const Bits bits = size >= 0x7c00U ? (size << 13) | 0x7f800000U : bit_cast<Bits>(decode_magnitude<10, 15, F>(size));
+  const Bits bits =
+      size >= 0x7c00U ? (size << 13) | 0x7f800000U : bit_cast<Bits>(decode_magnitude<10, 15, F>(size));
   return bit_cast<F>(bits | ((code & 0x8000U) << 16));
 }
 
@@ -131,7 +132,8 @@ MOESAIC_SHARED auto with_float_type(DType dtype, const Body& body) {
 }
 
 MOESAIC_SHARED float load_float(const void* data, DType dtype, int64_t index) {
-  return with_float_type(dtype, [&](auto type) { return to_float(static_cast<const decltype(type)*>(data)[index]); });
+  return with_float_type(
+      dtype, [&](auto type) { return to_float(static_cast<const decltype(type)*>(data)[index]); });
 }
 
 MOESAIC_SHARED void store_float(void* data, DType dtype, int64_t index, float value) {
@@ -148,7 +150,9 @@ MOESAIC_SHARED auto ordered_key(F value) {
   return bits ^ ((0U - (bits >> 31)) | 0x80000000U);
 }
 
-MOESAIC_SHARED float key_value(uint32_t key) { return bit_cast<float>(key ^ (((key >> 31) - 1U) | 0x80000000U)); }
+MOESAIC_SHARED float key_value(uint32_t key) {
+  return bit_cast<float>(key ^ (((key >> 31) - 1U) | 0x80000000U));
+}
 
 // The key by which experts rank. NaN comes last, yet above 0, which is left for "cannot win".
 template <class F>

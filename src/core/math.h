@@ -69,7 +69,8 @@ MOESAIC_SHARED F softplus(F x) {
   const F s = e * M::reciprocal(2.F + e);
   F series = M::splat(2.F / 13);
   MOESAIC_UNROLL
-  for (int odd = 11; odd > 0; odd -= 2) series = M::fma(series, s * s, M::splat(2.F / static_cast<float>(odd)));
+  for (int odd = 11; odd > 0; odd -= 2)
+    series = M::fma(series, s * s, M::splat(2.F / static_cast<float>(odd)));
   return M::fma(series, s, larger(x, M::splat(0)));
 }
 

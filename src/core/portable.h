@@ -12,8 +12,10 @@
 
 #ifdef __CUDA_ARCH__
 #define MOESAIC_UNROLL _Pragma("unroll")
+#define MOESAIC_NO_UNROLL _Pragma("unroll 1")
 #else
 #define MOESAIC_UNROLL
+#define MOESAIC_NO_UNROLL
 #endif
 
 namespace moesaic {
@@ -32,7 +34,9 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
 MOESAIC_SHARED constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
-MOESAIC_SHARED constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+MOESAIC_SHARED constexpr int64_t round_up(int64_t value, int64_t step) {
+  return ceil_div(value, step) * step;
+}
 
 // Both work lane by lane on SIMD vectors too, and return `a` when either side is NaN.
 template <class T>

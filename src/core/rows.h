@@ -19,7 +19,8 @@ struct Rows {
   }
   MOESAIC_SHARED explicit operator bool() const { return data != nullptr; }
   bool aligned(int64_t bytes = 16) const {
-    return ((reinterpret_cast<int64_t>(data) | stride | outer_strides[0] | outer_strides[1]) & (bytes - 1)) == 0;
+    return ((reinterpret_cast<int64_t>(data) | stride | outer_strides[0] | outer_strides[1]) & (bytes - 1)) ==
+           0;
   }
 
  private:
@@ -36,7 +37,8 @@ inline bool is_aligned(const void* pointer, int64_t bytes = 16) {
 }
 
 MOESAIC_SHARED int64_t load_index(const void* data, DType dtype, int64_t index = 0) {
-  return dtype == DType::Int32 ? static_cast<const int32_t*>(data)[index] : static_cast<const int64_t*>(data)[index];
+  return dtype == DType::Int32 ? static_cast<const int32_t*>(data)[index]
+                               : static_cast<const int64_t*>(data)[index];
 }
 
 // Any real dtype, as a float or a double.

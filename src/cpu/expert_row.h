@@ -19,6 +19,15 @@ inline float load_logits(const void* row, DType dtype, int experts, float* logit
   return max_lane(top);
 }
 
+// Rounds a row of floats into an output, from its element `offset` on.
+inline void store_floats(const float* values, int experts, void* output, DType dtype, int64_t offset) {
+  with_float_type(dtype, [&](auto type) {
+    for_each_vector(experts, [&](int64_t first, int count) {
+      store(static_cast<decltype(type)*>(output) + offset + first, load(values + first, count), count);
+    });
+  });
+}
+
 // Fills `scores` with the raw scores of padded logits and returns their sum.
 inline float score_logits(Score score, const float* logits, int experts, float top, float* scores) {
   Floats total{};
@@ -45,7 +54,8 @@ inline uint32_t top_k_bound(const uint32_t* keys, int experts, int k) {
   Bits maxima[kVectors] = {};
   for (int first = 0; first < experts; first += kColumns) {
     for (int v = 0; v < kVectors; ++v) {
-      if (first + v * kLanes < experts) maxima[v] = larger(maxima[v], load_lanes<Bits>(keys + first + v * kLanes));
+      if (first + v * kLanes < experts)
+        maxima[v] = larger(maxima[v], load_lanes<Bits>(keys + first + v * kLanes));
     }
   }
   uint32_t columns[kColumns];
@@ -78,7 +88,8 @@ inline void select_top_k(const uint32_t* keys, int experts, int k, bool highest_
     for (int first = 0; first < found && rank < k; first += kLanes) {
       const Bits others = load_lanes<Bits>(found_keys + first);
       const Ints preferred = highest_wins ? lane_indices() + first > i : lane_indices() + first < i;
-      rank += __builtin_popcount(lane_mask((others > found_keys[i]) | ((others == found_keys[i]) & preferred)));
+      rank +=
+          __builtin_popcount(lane_mask((others > found_keys[i]) | ((others == found_keys[i]) & preferred)));
     }
     if (rank < k) ids[rank] = found_ids[i];
   }

@@ -49,7 +49,8 @@ MOESAIC_SHARED Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps(__m256(condition)); }
 MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 MOESAIC_SHARED Shorts narrow(Bits x) {
-  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+  return Shorts(
+      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 }
 MOESAIC_SHARED Bytes low_bytes(Bits x) {
   const auto shorts = __m128i(narrow(x & 0xffU));

@@ -44,7 +44,8 @@ DeviceInfo query(int device) {
   return info;
 }
 
-// Raises the kernel's limit to the device's, once, so that concurrent launches cannot lower it for each other.
+// Raises the kernel's limit to the device's, once, so that concurrent launches cannot lower it for each
+// other.
 void allow_shared_memory(const Context& context, const void* kernel) {
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, bool> allowed;
@@ -90,15 +91,16 @@ void launch_erased(const Context& context, const void* kernel, const Launch& sha
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
-                                  static_cast<cudaStream_t>(context.stream), attributes, count};
+  const cudaLaunchConfig_t config{
+      dim3(static_cast<unsigned>(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
+      static_cast<cudaStream_t>(context.stream), attributes,          count};
   check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
-void fill_zero(const Context& context, void* data, size_t bytes) {
+void fill_bytes(const Context& context, void* data, size_t bytes, int value) {
   if (bytes == 0) return;
   const DeviceGuard guard(context.device.index);
-  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(context.stream)));
+  check(cudaMemsetAsync(data, value, bytes, static_cast<cudaStream_t>(context.stream)));
 }
 
 }  // namespace cuda

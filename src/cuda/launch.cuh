@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "core/backend.h"
+#include "cuda/fill.h"
 
 namespace moesaic::cuda {
 
@@ -15,6 +16,13 @@ struct DeviceInfo {
 
 const DeviceInfo& device_info(const Context& context);
 
+inline constexpr int kMostThreads = 1024;
+
+// A thread per item, in whole warps, as far as one block goes.
+inline int threads_for(int64_t items) {
+  return static_cast<int>(clamped<int64_t>(round_up(items, 32), 32, kMostThreads));
+}
+
 struct Launch {
   int64_t blocks;
   int threads;
@@ -25,7 +33,6 @@ struct Launch {
 };
 
 void launch_erased(const Context& context, const void* kernel, const Launch& shape, void** arguments);
-void fill_zero(const Context& context, void* data, size_t bytes);
 
 // Does nothing for an empty grid. The kernel may start before the one ahead of it in the stream has ended, so
 // it must call `await_inputs` before it touches global memory.

@@ -29,11 +29,19 @@ struct Max {
   }
 };
 
+struct MaxKeepingNaN {
+  __device__ float operator()(float a, float b) const {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+};
+
 // Every lane of each aligned run of kLanes lanes gets that run's result. The whole warp must call it.
 template <int kLanes = kWarp, class T, class Op>
 __device__ __forceinline__ T reduce_lanes(T value, Op op) {
   if constexpr (kLanes == kWarp && std::is_integral_v<T> && sizeof(T) == 4) {
-    return std::is_same_v<Op, Max> ? __reduce_max_sync(kAllLanes, value) : __reduce_add_sync(kAllLanes, value);
+    return std::is_same_v<Op, Max> ? __reduce_max_sync(kAllLanes, value)
+                                   : __reduce_add_sync(kAllLanes, value);
   } else {
 #pragma unroll
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
@@ -92,7 +100,8 @@ __device__ __forceinline__ Scanned<T> block_exclusive_sum(T value) {
   const T own = lane_id() < blockDim.x / kWarp ? of_warp[lane_id()] : T{};
   __syncthreads();
   const T warps = warp_inclusive_sum(own);
-  return {__shfl_sync(kAllLanes, warps - own, warp) + (through - value), __shfl_sync(kAllLanes, warps, kWarp - 1)};
+  return {__shfl_sync(kAllLanes, warps - own, warp) + (through - value),
+          __shfl_sync(kAllLanes, warps, kWarp - 1)};
 }
 
 // Named barriers, for blocks whose warps have different roles. Barrier 0 is that of __syncthreads.

@@ -21,7 +21,8 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
 
 template <class T>
 __device__ __forceinline__ float unpack_half(uint32_t word, int half) {
-  if constexpr (std::is_same_v<T, BFloat16>) return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000U);
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000U);
   return to_float(Half{static_cast<uint16_t>(half == 0 ? word : word >> 16)});
 }
 
@@ -31,8 +32,10 @@ struct Vector {
   static constexpr int kBytes = N * sizeof(T);
   static constexpr int kWords = (kBytes + 3) / 4;
   static constexpr int kAccessBytes = kBytes % 16 == 0 ? 16 : kBytes % 8 == 0 ? 8 : kBytes % 4 == 0 ? 4 : 0;
-  using Access = std::conditional_t<kAccessBytes == 16, uint4, std::conditional_t<kAccessBytes == 8, uint2, uint32_t>>;
-  using Element = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+  using Access =
+      std::conditional_t<kAccessBytes == 16, uint4, std::conditional_t<kAccessBytes == 8, uint2, uint32_t>>;
+  using Element =
+      std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
   static constexpr int kPerWord = 4 / sizeof(T);
 
   alignas(Access) uint32_t words[kWords];
@@ -93,13 +96,14 @@ struct Vector {
     const int present = static_cast<int>(clamped<int64_t>(count, 0, N));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i < present) reinterpret_cast<Element*>(to)[i] = words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T));
+      if (i < present)
+        reinterpret_cast<Element*>(to)[i] = words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T));
     }
   }
 };
 
-// A kernel built with kAligned assumes whole, aligned vectors. That leaves no branch between its loads, so they
-// are all in flight at once.
+// A kernel built with kAligned assumes whole, aligned vectors. That leaves no branch between its loads, so
+// they are all in flight at once.
 template <bool kAligned, int N = 8, class T>
 __device__ __forceinline__ Vector<T, N> load_vector(const T* from, int64_t count) {
   return kAligned ? Vector<T, N>::load(from) : Vector<T, N>::load(from, count, false);
@@ -113,7 +117,8 @@ __device__ __forceinline__ void store_vector(T* to, const Vector<T, N>& vector, 
 // Calls `body(type, std::bool_constant<flag>)`, to pick one of a kernel's six builds.
 template <class Body>
 void with_float_type_and_flag(DType dtype, bool flag, const Body& body) {
-  with_float_type(dtype, [&](auto type) { flag ? body(type, std::true_type{}) : body(type, std::false_type{}); });
+  with_float_type(dtype,
+                  [&](auto type) { flag ? body(type, std::true_type{}) : body(type, std::false_type{}); });
 }
 
 // Threads for a block that walks one row in vectors of 8: enough for short rows, and a whole number of warps.

@@ -1,0 +1,93 @@
+// Manifold-constrained hyper-connections. docs/mhc.md has the formulas.
+//
+// A residual is [..., n, H], with n from 1 to 8. A token's results do not depend on the batch, and weight
+// gradients repeat exactly. Outputs of the residual's dtype must be aligned to 16 bytes; all others are
+// float32.
+#pragma once
+
+#include "moesaic/core.h"
+
+namespace moesaic {
+
+struct MhcWeights {
+  View fn;                          ///< [2n + n*n, n*H]; for the head [n, n*H]
+  View scale;                       ///< [3]; for the head [1]
+  View base;                        ///< One per row of fn.
+  std::optional<View> norm_weight;  ///< [H]: RMSNorm on the layer input.
+};
+
+struct MhcOptions {
+  double rms_eps = 1e-6;
+  double hc_eps = 1e-6;
+  std::int64_t sinkhorn_iters = 20;
+  double norm_eps = 1e-6;
+  std::optional<View> pre;  ///< [..., n]: the shifted form collapses with these weights instead of its own.
+};
+
+/// A sublayer's output, and how it joins the streams.
+struct MhcUpdate {
+  View x;     ///< [..., H]
+  View post;  ///< [..., n, 1] or [..., n]
+  View comb;  ///< [..., n, n], source stream first
+};
+
+struct MhcPreOutputs {
+  Output layer_input;  ///< [..., H]
+  Output post;         ///< [..., n, 1]
+  Output comb;         ///< [..., n, n]
+  Output pre;          ///< [..., n]; optional.
+  Output saved;        ///< [..., rows of fn + 1], for the backward pass; optional.
+};
+
+MOESAIC_API void mhc_pre(const Context& context, const View& residual, const MhcWeights& weights,
+                         const MhcOptions& options, const MhcPreOutputs& outputs);
+
+MOESAIC_API void mhc_post(const Context& context, const MhcUpdate& update, const View& residual,
+                          const Output& new_residual);
+
+/// `mhc_post` and then `mhc_pre`, bit for bit, in one pass over memory.
+MOESAIC_API void mhc_post_pre(const Context& context, const MhcUpdate& update, const View& residual,
+                              const MhcWeights& weights, const MhcOptions& options,
+                              const Output& new_residual, const MhcPreOutputs& outputs);
+
+/// The collapse of `mhc_pre` alone.
+MOESAIC_API void mhc_head(const Context& context, const View& residual, const MhcWeights& weights,
+                          const MhcOptions& options, const Output& hidden, const Output& saved = {});
+
+/// The gradients that arrive at the outputs. An absent one is zero.
+struct MhcOutputGradients {
+  View layer_input;
+  std::optional<View> post;
+  std::optional<View> comb;
+  std::optional<View> pre;
+  std::optional<View> residual;  ///< From the residual's other uses; added to its gradient.
+};
+
+/// Each has the shape of its input. The last two are needed if that input was given.
+struct MhcPreGradients {
+  Output residual;
+  Output fn;
+  Output scale;
+  Output base;
+  Output norm_weight;
+  Output pre;
+};
+
+/// Serves `mhc_head` too, which it tells by the size of `scale`. The backward pass of `mhc_post_pre` is this
+/// on the new residual, and then `mhc_post_backward`.
+MOESAIC_API void mhc_pre_backward(const Context& context, const MhcOutputGradients& incoming,
+                                  const View& residual, const MhcWeights& weights, const MhcOptions& options,
+                                  const View& saved, const MhcPreGradients& gradients);
+
+struct MhcPostGradients {
+  Output x;
+  Output residual;
+  Output post;
+  Output comb;
+};
+
+MOESAIC_API void mhc_post_backward(const Context& context, const View& grad_new_residual,
+                                   const MhcUpdate& update, const View& residual,
+                                   const MhcPostGradients& gradients);
+
+}  // namespace moesaic

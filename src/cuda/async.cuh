@@ -1,0 +1,80 @@
+// Copies into shared memory that pass no register, and tensor-core products.
+#pragma once
+
+#include "core/portable.h"
+
+namespace moesaic::cuda {
+
+// Tells L2 which lines to give up first.
+enum class Reuse { Soon, Never };
+
+template <Reuse kReuse>
+__device__ __forceinline__ uint64_t cache_policy() {
+  uint64_t policy;
+  if constexpr (kReuse == Reuse::Never) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Copies 16 bytes past L1, or writes 16 zeros if `present` is false.
+template <Reuse kReuse>
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(present ? 16 : 0), "l"(cache_policy<kReuse>())
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are still under way.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Counts up once the writes that this thread made or synchronised with are visible across the GPU.
+__device__ __forceinline__ void signal(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ void await_signals(const uint32_t* counter, uint32_t expected) {
+  for (uint32_t seen;; __nanosleep(64)) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= expected) return;
+  }
+}
+
+// c += a b, for a of 16 x 16 and b of 16 x 8 bfloat16. Lane 4g + q holds rows g and g + 8 of a and c, and
+// column g of b.
+__device__ __forceinline__ void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same for a of 16 x 8 and b of 8 x 8 tf32.
+__device__ __forceinline__ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The tensor cores drop the low bits, so adding half of them first rounds.
+__device__ __forceinline__ uint32_t to_tf32(float value) {
+  return value != value ? 0x7fc00000U : __float_as_uint(value) + 0x1000U;
+}
+
+// Transposes the 8 x 8 matrix of 16-bit values that a warp holds, a pair to a lane.
+__device__ __forceinline__ uint32_t transpose_8x8(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+}  // namespace moesaic::cuda

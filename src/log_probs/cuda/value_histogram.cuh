@@ -1,0 +1,213 @@
+// bfloat16 in one read: count each value in shared memory, then find the kept set in the counts.
+//
+// Magnitudes from 2^-24 to 255 have a bin each, in falling order of value. The rest share four bins, and a
+// row where that could matter is handed back for the general search.
+#pragma once
+
+#include "log_probs/cuda/worker.cuh"
+
+namespace moesaic::cuda {
+
+template <int kThreads>
+class ValueHistogram {
+ public:
+  static constexpr int kBins = 8192;
+  struct Memory {
+    alignas(16) uint32_t counts[kBins];
+    float top;
+  };
+
+  __device__ ValueHistogram(const LogProbsTask& task, DeviceSelection& selection, Memory& memory)
+      : task_(task), selection_(selection), memory_(memory) {}
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int i = 0; i < kPerThread / 4; ++i) quads()[i * kThreads + threadIdx.x] = {};
+  }
+
+  // Counts one of `parts` equal parts of the row, and returns this thread's largest logit.
+  __device__ __forceinline__ float count(const RowStream<BFloat16>& row, int part, int parts) {
+    uint32_t tops = 0xff80ff80U;
+    const auto note_top = [&](uint32_t pair) { asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(tops) : "r"(pair)); };
+    const int share = (row.vectors + parts - 1) / parts;
+    row.template for_each_vector<5>(part * share, min(row.vectors, (part + 1) * share),
+                                    [&](const Vector<BFloat16>& piece, int) {
+#pragma unroll
+                                      for (int w = 0; w < 4; ++w) {
+                                        const uint32_t offsets = byte_offsets(piece.words[w]);
+                                        increment(offsets & 0xffffU);
+                                        increment(offsets >> 16);
+                                        note_top(piece.words[w]);
+                                      }
+                                    });
+    if (part == 0) {
+      row.for_each_leftover([&](int column) {
+        const uint32_t twice = row.row[column].bits * 0x10001U;
+        increment(byte_offsets(twice) >> 16);
+        note_top(twice);
+      });
+    }
+    return MaxKeepingNaN{}(unpack_half<BFloat16>(tops, 0), unpack_half<BFloat16>(tops, 1));
+  }
+
+  // Adds the counts of a cluster's blocks into those of its first, and returns their largest logit.
+  __device__ __forceinline__ float merge_cluster(float top, int part, int parts) {
+#if __CUDA_ARCH__ >= 900
+    const auto of_block = [&](int block) {
+      return static_cast<Memory*>(__cluster_map_shared_rank(&memory_, block));
+    };
+    const auto synchronize = [] {
+      __cluster_barrier_arrive();
+      __cluster_barrier_wait();
+    };
+    if (threadIdx.x == 0) memory_.top = top;
+    synchronize();
+    top = of_block(lane_id() % parts)->top;
+    for (int i = part * (kBins / 4 / parts) + threadIdx.x; i < (part + 1) * (kBins / 4 / parts);
+         i += kThreads) {
+      uint4 sum{};
+#pragma unroll
+      for (int block = 0; block < kMostParts; ++block) {
+        const uint4 own =
+            block < parts ? reinterpret_cast<const uint4*>(of_block(block)->counts)[i] : uint4{};
+        sum = {sum.x + own.x, sum.y + own.y, sum.z + own.z, sum.w + own.w};
+      }
+      reinterpret_cast<uint4*>(of_block(0)->counts)[i] = sum;
+    }
+    synchronize();
+#endif
+    return reduce_lanes<kMostParts>(top, MaxKeepingNaN{});
+  }
+
+  // Takes the selection from its extent to its totals. False, with the selection spoilt, if the shared bins
+  // leave it in doubt.
+  __device__ __forceinline__ bool select(uint64_t* words) {
+    const Tempering tempering = selection_.tempering;
+    const bool tiny_are_alike = kTiny - tempering.top == -kTiny - tempering.top;
+    if (!(fabsf(tempering.top) < kHuge) ||
+        (!tiny_are_alike && memory_.counts[kBins / 2 - 1] + memory_.counts[kBins / 2] > 0) ||
+        (memory_.counts[kBins - 1] > 0 && tempering.exponent(-kHuge) > kWeightless)) {
+      return false;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerThread / 4; ++i)
+      reinterpret_cast<uint4*>(counts_)[i] = quads()[threadIdx.x * (kPerThread / 4) + i];
+    if (selection_.top_k > 0) find_top_k_edge();
+    if (selection_.has_top_p()) find_top_p_edge();
+    if (selection_.min_p > 0) Worker::lead([&] { selection_.apply_min_p(); });
+    const float edge = selection_.edge;
+    // An edge among the weightless logits at the bottom matters only to a target down there.
+    const float target = selection_.target_logit;
+    if (fabsf(edge) <= kTiny ||
+        (edge > -kInfinity && edge <= -kHuge && target > -kInfinity && target <= -kHuge))
+      return false;
+    if (selection_.needs_total(task_)) sum_totals(words);
+    return true;
+  }
+
+  static constexpr int kMostParts = 8;
+
+ private:
+  using Worker = BlockWorker<BFloat16, 1>;
+  static constexpr int kPerThread = kBins / kThreads;
+  static constexpr uint32_t kTinyBits = 103U << 7;
+  static constexpr uint32_t kHugeBits = kTinyBits + kBins / 2 - 1;
+  static constexpr float kTiny = 0x1p-24F;
+  static constexpr float kHuge = 255;
+  static constexpr float kWeightless = -64;  // an exponent that adds nothing to any MassSums
+
+  __device__ __forceinline__ uint4* quads() { return reinterpret_cast<uint4*>(memory_.counts); }
+  __device__ __forceinline__ void increment(uint32_t byte_offset) {
+    atomicAdd(reinterpret_cast<uint32_t*>(reinterpret_cast<char*>(memory_.counts) + byte_offset), 1U);
+  }
+
+  // Of the bins of two logits. A magnitude's step above kTiny counts down from the middle, or up if negative.
+  static __device__ __forceinline__ uint32_t byte_offsets(uint32_t pair) {
+    constexpr uint32_t kBoth = 0x10001U;
+    const uint32_t size = __vminu2(__vmaxu2(pair & 0x7fff7fffU, kTinyBits * kBoth), kHugeBits * kBoth);
+    const uint32_t steps = size * 4 - kTinyBits * kBoth * 4;
+    return steps ^ (((pair >> 13) & (4 * kBoth)) + (kBins / 2 - 1) * 4 * kBoth);
+  }
+
+  // Calls `visit(logit, count)` for this thread's bins that are not empty, from the top down.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_bin(const Visit& visit) const {
+    const int first = threadIdx.x * kPerThread;
+    const bool negative = first >= kBins / 2;
+    const uint32_t bits = (negative ? 0x8000U + kTinyBits + first - kBins / 2 : kHugeBits - first) << 16;
+    const uint32_t step = negative ? 0x10000U : 0U - 0x10000U;
+    uint32_t any = 0;
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) any |= counts_[i];
+    if (any == 0) return;
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) visit(__uint_as_float(bits + i * step), counts_[i]);
+  }
+
+  // Finds the bin in which the running sum of `amount(logit, count)` reaches `goal_of(total)`, and has its
+  // thread call `found(logit, count, sum before it, goal)`.
+  template <class Amount, class GoalOf, class Found>
+  __device__ __forceinline__ void find_edge(const Amount& amount, const GoalOf& goal_of, const Found& found) {
+    decltype(amount(0.F, 0U)) own = 0;
+    for_each_bin([&](float logit, uint32_t count) { own += amount(logit, count); });
+    auto [before, total] = block_exclusive_sum(own);
+    const auto goal = goal_of(total);
+    if (before < goal && goal <= before + own) {
+      float edge = 0;
+      uint32_t ties = 0;
+      auto through = before;
+      for_each_bin([&](float logit, uint32_t count) {
+        if (through < goal) edge = logit, ties = count, before = through;
+        through += amount(logit, count);
+      });
+      found(edge, ties, before, goal);
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void find_top_k_edge() {
+    const uint32_t k = selection_.top_k;
+    find_edge([](float, uint32_t count) { return count; }, [&](uint32_t total) { return min(k, total); },
+              [&](float logit, uint32_t count, uint32_t before, uint32_t goal) {
+                selection_.set_top_k_edge(logit, count, goal - before);
+              });
+  }
+
+  __device__ __forceinline__ void find_top_p_edge() {
+    const Tempering tempering = selection_.tempering;
+    const float lowest = selection_.edge;
+    const uint64_t outside = selection_.outside;
+    find_edge(
+        [&](float logit, uint32_t count) {
+          return count * to_mass(logit >= lowest ? Math<float>::exp2(tempering.exponent(logit)) : 0);
+        },
+        [&](uint64_t total) { return selection_.top_p_goal(total + outside); },
+        [&](float logit, uint32_t count, uint64_t before, uint64_t goal) {
+          selection_.set_top_p_edge(logit, count, before, goal - before);
+        });
+  }
+
+  __device__ __forceinline__ void sum_totals(uint64_t* words) {
+    const SweepFilter filter(selection_, {Sweep::Total});
+    const auto bins = [&](const auto& visit) {
+      for_each_bin([&](float logit, uint32_t count) { visit(logit, 0, count); });
+    };
+    // Empty bins above the top would have an infinite mass, but times a count of 0 that is still 0 in
+    // integers.
+    if (task_.with_entropy) {
+      Worker::sum_masses<true>(bins, filter.tempering, filter.lowest, words);
+    } else {
+      Worker::sum_masses<false>(bins, filter.tempering, filter.lowest, words);
+    }
+    if (task_.vocabulary.full_entropy)
+      Worker::sum_masses<true>(bins, filter.tempering, -kInfinity, words + 2);
+    if (threadIdx.x == 0) selection_.absorb(task_, {Sweep::Total}, words);
+  }
+
+  const LogProbsTask& task_;
+  DeviceSelection& selection_;
+  Memory& memory_;
+  alignas(16) uint32_t counts_[kPerThread];
+};
+
+}  // namespace moesaic::cuda

@@ -1,0 +1,110 @@
+#include <algorithm>
+
+#include "cpu/expert_row.h"
+#include "cpu/parallel.h"
+#include "losses/tasks.h"
+
+namespace moesaic {
+namespace {
+
+using namespace cpu;
+
+struct Row {
+  float logits[kMaxExperts];
+  float scores[kMaxExperts];
+  float top;
+  float sum;
+
+  Row(const LossInputs& inputs, const LossLayer& layer, int64_t token)
+      : top(load_logits(layer.logits.at(token), inputs.dtype, inputs.experts, logits)),
+        sum(score_logits(inputs.score, logits, inputs.experts, top, scores)) {}
+
+  float logsumexp() const { return top + std::log(sum); }
+};
+
+void add_balance_terms(const LossInputs& inputs, const Row& row, float weight, float* sums) {
+  const Floats share = splat(weight * inputs.inverse_sum(row.sum));
+  for_each_vector(inputs.experts, [&](int64_t e, int count) {
+    store(sums + e, fma(load(row.scores + e), share, load(sums + e, count)), count);
+  });
+  uint32_t keys[kMaxExperts];
+  int32_t ids[kMaxTopK];
+  rank_values(row.logits, inputs.experts, keys);
+  select_top_k(keys, inputs.experts, inputs.top_k, false, ids);
+  for (int j = 0; j < inputs.top_k; ++j) sums[inputs.experts + ids[j]] += weight;
+}
+
+// Overwrites the row's scores with its gradient.
+void differentiate(const LossInputs& inputs, Row& row, const float* coefficients, float weight) {
+  const float inverse = inputs.inverse_sum(row.sum);
+  const auto slopes = [&](int64_t e, int count) {
+    return inputs.z ? splat(2 * row.logsumexp() * coefficients[0]) : load(coefficients + e, count);
+  };
+  Floats dot{};
+  if (!inputs.z)
+    for_each_vector(inputs.experts,
+                    [&](int64_t e, int count) { dot = fma(slopes(e, count), load(row.scores + e), dot); });
+  const float mean = sum_lanes(dot) * inverse;
+  for_each_vector(inputs.experts, [&](int64_t e, int count) {
+    const Floats slope = raw_score_slope(inputs.score, load(row.logits + e), load(row.scores + e));
+    store(row.scores + e, slope * inverse * (slopes(e, count) - mean) * weight);
+  });
+}
+
+}  // namespace
+
+template <>
+void LossPartialsTask::run<kBackend>(const Context& context) const {
+  const int width = inputs.sums_width();
+  parallel_for(context, inputs.chunks(), inputs.chunk_rows * inputs.experts,
+               [&](int64_t index, int /*worker*/) {
+                 const LossChunk chunk = inputs.chunk(index);
+                 float* sums = partials + index * width;
+                 std::fill_n(sums, width, 0.F);
+                 for (int64_t token = chunk.begin; token < chunk.end; ++token) {
+                   const float weight = inputs.mask.number_or(token, 1.F);
+                   if (weight == 0) continue;
+                   const Row row(inputs, chunk.layer, token);
+                   if (inputs.z) {
+                     sums[0] += weight * row.logsumexp() * row.logsumexp();
+                   } else {
+                     add_balance_terms(inputs, row, weight, sums);
+                   }
+                   sums[width - 1] += weight;
+                 }
+               });
+}
+
+template <>
+void LossFinishTask::run<kBackend>(const Context& /*context*/) const {
+  int64_t live = 0;
+  for (int64_t segment = 0; segment < segments; ++segment) live += weight(segment) != 0 ? 1 : 0;
+  double sum = 0;
+  for (int64_t segment = 0; segment < segments; ++segment) {
+    for (int column = 0; column < columns(); ++column) sum += term(segment, column, live);
+  }
+  *loss = static_cast<float>(sum);
+}
+
+template <>
+void LossBackwardTask::run<kBackend>(const Context& context) const {
+  const int64_t row_bytes = int64_t{inputs.experts} * size_of(inputs.dtype);
+  parallel_for(
+      context, inputs.chunks(), inputs.chunk_rows * inputs.experts, [&](int64_t index, int /*worker*/) {
+        const LossChunk chunk = inputs.chunk(index);
+        for (int64_t token = chunk.begin; token < chunk.end; ++token) {
+          char* grad_row = static_cast<char*>(grad_logits) + (chunk.layer.first_row + token) * row_bytes;
+          const float weight = inputs.mask.number_or(token, 1.F);
+          if (weight == 0) {
+            std::memset(grad_row, 0, row_bytes);
+            continue;
+          }
+          Row row(inputs, chunk.layer, token);
+          differentiate(inputs, row, coefficients + chunk.segment * (inputs.sums_width() / 2),
+                        weight * *grad_loss);
+          store_floats(row.scores, inputs.experts, grad_row, inputs.dtype, 0);
+        }
+      });
+}
+
+}  // namespace moesaic

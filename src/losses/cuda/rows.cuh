@@ -1,0 +1,56 @@
+// How a block walks a chunk of rows, forward and backward.
+#pragma once
+
+#include "cuda/expert_row.cuh"
+#include "cuda/launch.cuh"
+#include "losses/tasks.h"
+
+namespace moesaic::cuda {
+
+inline constexpr int kLossThreads = 256;
+
+// Calls `body(token, weight, logits)` for the chunk's rows, a team to a row. A masked row is not read and
+// comes as zeros with weight 0; so do the tokens past the chunk's end that keep a warp's shuffles whole.
+template <class Team, class Body>
+__device__ __forceinline__ void for_each_row(const LossInputs& inputs, const LossChunk& chunk, bool whole,
+                                             const Body& body) {
+  constexpr int kTeams = kLossThreads / Team::kLanes;
+  constexpr int kAhead = 3 * kTeams;  // rows on their way to L2, which is all that hides memory's latency
+  struct alignas(16) Entry {
+    const char* row;
+    float weight;
+  };
+  // Addressing and the mask cost a thread per row here, instead of a team per row below.
+  __shared__ Entry entries[kLossThreads];
+  const int share = min(Team::first(), inputs.experts - 1) * size_of(inputs.dtype);
+  for (int64_t first = chunk.begin; first < chunk.end; first += kLossThreads) {
+    const int rows = static_cast<int>(min(chunk.end - first, int64_t{kLossThreads}));
+    const int64_t own = first + min(static_cast<int>(threadIdx.x), rows - 1);
+    __syncthreads();
+    entries[threadIdx.x] = {chunk.layer.logits.at(own),
+                            threadIdx.x < rows ? inputs.mask.number_or(own, 1.F) : 0};
+    __syncthreads();
+    const int team = Team::kLanes == kWarp ? warp_id() : threadIdx.x / Team::kLanes;
+    for (int r = team + kTeams; r < min(team + kAhead, rows); r += kTeams)
+      prefetch_to_l2(entries[r].row + share);
+    for (int r = team;
+         r < (rows + kWarp / Team::kLanes - 1) / (kWarp / Team::kLanes) * (kWarp / Team::kLanes);
+         r += kTeams) {
+      if (r + kAhead < rows) prefetch_to_l2(entries[r + kAhead].row + share);
+      const Entry entry = entries[r];
+      typename Team::Floats logits = {};
+      if (entry.weight != 0) Team::load_logits(entry.row, inputs.dtype, inputs.experts, whole, logits);
+      body(first + r, entry.weight, logits);
+    }
+  }
+}
+
+template <class Team>
+bool all_whole(const LossInputs& inputs) {
+  for (int i = 0; i < inputs.layer_count; ++i) {
+    if (!Team::is_whole(inputs.layers[i].logits, inputs.dtype, inputs.experts)) return false;
+  }
+  return true;
+}
+
+}  // namespace moesaic::cuda

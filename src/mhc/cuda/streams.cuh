@@ -1,0 +1,121 @@
+// What the hyper-connection kernels share. Each comes in a tuned build, with N = 4 streams of whole bfloat16
+// vectors, and in a general one for each dtype, with N = 0.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/reduce.cuh"
+#include "cuda/vector.cuh"
+#include "mhc/tasks.h"
+
+namespace moesaic::cuda {
+
+template <class Element, int N>
+struct MhcBuild {
+  using T = Element;
+  static constexpr int kStreams = N;
+  static constexpr int kMost = StreamCount<N>::kMost;
+  using Vectors = Vector<T>[kMost];
+
+  static __device__ __forceinline__ int streams(const MhcShape& shape) {
+    return StreamCount<N>{shape.streams}();
+  }
+
+  // Unrolled to the most streams, so that arrays indexed by the stream stay in registers.
+  template <class Body>
+  static __device__ __forceinline__ void each_stream(const MhcShape& shape, const Body& body) {
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if (i < streams(shape)) body(i);
+    }
+  }
+
+  template <class U>
+  static __device__ __forceinline__ Vector<U> load(const MhcShape& shape, const U* row, int column) {
+    return N > 0 ? Vector<U>::load(row + column)
+                 : Vector<U>::load(row + column, shape.hidden - column, shape.has_whole_vectors());
+  }
+  template <class U>
+  static __device__ __forceinline__ void store(const MhcShape& shape, U* row, int column,
+                                               const Vector<U>& values) {
+    N > 0 ? values.store(row + column)
+          : values.store(row + column, shape.hidden - column, shape.has_whole_vectors());
+  }
+  static __device__ __forceinline__ void load_streams(const MhcShape& shape, const T* first, int64_t stride,
+                                                      int column, Vectors& streams) {
+    each_stream(shape, [&](int i) { streams[i] = load(shape, first + i * stride, column); });
+  }
+
+  // start(e) + the sum over the streams of weight(i) * streams[i][e], rounded once.
+  template <class Start, class Weight>
+  static __device__ __forceinline__ Vector<T> blend(const MhcShape& shape, const Start& start,
+                                                    const Vectors& streams, const Weight& weight) {
+    float sums[8];
+#pragma unroll
+    for (int e = 0; e < 8; ++e) sums[e] = start(e);
+    each_stream(shape, [&](int i) {
+      const float w = weight(i);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sums[e] = fmaf(w, streams[i][e], sums[e]);
+    });
+    return Vector<T>::generate([&](int e) { return sums[e]; });
+  }
+
+  static __device__ __forceinline__ Vector<T> collapse(const MhcShape& shape, const Vectors& streams,
+                                                       const float* weights) {
+    return blend(
+        shape, [](int) { return 0.F; }, streams, [&](int i) { return weights[i]; });
+  }
+
+  // One stream of the new residual. Fused and unfused kernels both call this, which is why their bits agree.
+  static __device__ __forceinline__ Vector<T> mix(const MhcShape& shape, const Vector<T>& x,
+                                                  const Vectors& streams, const float* post,
+                                                  const float* comb, int target) {
+    const float weight = post[target];
+    return blend(
+        shape, [&](int e) { return weight * x[e]; }, streams,
+        [&](int i) { return comb[i * MhcBuild::streams(shape) + target]; });
+  }
+};
+
+using TunedBuild = MhcBuild<BFloat16, 4>;
+
+template <class Body>
+void with_mhc_build(const MhcShape& shape, const Body& body) {
+  if (shape.is_tuned()) return body(TunedBuild{});
+  with_float_type(shape.dtype, [&](auto type) { body(MhcBuild<decltype(type), 0>{}); });
+}
+
+template <class A, class B>
+__device__ __forceinline__ float dot(const A& a, const B& b, float sum) {
+#pragma unroll
+  for (int e = 0; e < 8; ++e) sum = fmaf(a[e], b[e], sum);
+  return sum;
+}
+
+// Two floats as bfloat16 pairs whose sum has 16 good bits, for the tensor cores.
+struct SplitPair {
+  uint32_t high;
+  uint32_t low;
+
+  __device__ __forceinline__ SplitPair(float a, float b)
+      : high(pack_pair<BFloat16>(a, b)),
+        low(pack_pair<BFloat16>(a - unpack_half<BFloat16>(high, 0), b - unpack_half<BFloat16>(high, 1))) {}
+};
+
+}  // namespace moesaic::cuda
+
+template <>
+void moesaic::MhcPostTask::run<moesaic::Backend::Cuda>(const Context& context) const;
+
+namespace moesaic::cuda {
+
+// The steps of the forward pass, each in a file of its own. With `overlapped`, the second runs beside the
+// first and follows it tile by tile through task.arrivals.
+void launch_tuned_projection(const Context& context, const MhcPreTask& task, bool overlapped);
+void launch_general_projection(const Context& context, const MhcPreTask& task);
+void launch_collapse(const Context& context, const MhcPreTask& task, bool overlapped);
+
+// The last step of the backward pass.
+void launch_column_gradients(const Context& context, const MhcPreBackwardTask& task);
+
+}  // namespace moesaic::cuda

@@ -1,0 +1,141 @@
+// Sinkhorn normalisation of one token's mixing matrix and its gradient, on one thread of either back end.
+#pragma once
+
+#include "core/math.h"
+
+namespace moesaic {
+
+// The number of streams: N, or a run-time value when N is 0. With N known, loops unroll and arrays stay in
+// registers.
+template <int N>
+struct StreamCount {
+  static constexpr int kMost = N > 0 ? N : kMaxStreams;
+  int given;
+
+  MOESAIC_SHARED int operator()() const { return N > 0 ? N : given; }
+};
+
+template <int N>
+class Sinkhorn {
+ public:
+  static constexpr int kMost = StreamCount<N>::kMost;
+  using Matrix = float[kMost * kMost];  // n by n, without gaps
+
+  MOESAIC_SHARED Sinkhorn(int streams, float eps, int iterations)
+      : n_{streams}, eps_(eps), iterations_(iterations) {}
+
+  // From logits, in place.
+  MOESAIC_SHARED void normalize(Matrix& m) const {
+    softmax_rows(m);
+    run_rounds(m, iterations_, [](int, int, int, float) {});
+  }
+
+  // Turns the gradient of the result into that of the logits.
+  //
+  // Each step divides lines by their sums, so it is undone by multiplying, and only the sums need keeping.
+  // They are kept for kRoundsKept rounds at a time, and earlier rounds are recomputed.
+  MOESAIC_SHARED void backward(const Matrix& logits, Matrix& grad) const {
+    constexpr int kRoundsKept = 20;
+    Matrix probabilities;
+    each_entry([&](int i) { probabilities[i] = logits[i]; });
+    softmax_rows(probabilities);
+    for (int end = iterations_; end > 0; end -= kRoundsKept) {
+      float divisors[kRoundsKept][2][kMost];
+      Matrix m;
+      each_entry([&](int i) { m[i] = probabilities[i]; });
+      run_rounds(m, end, [&](int round, int by_column, int line, float divisor) {
+        divisors[round % kRoundsKept][by_column][line] = divisor;
+      });
+      for (int round = end - 1; round >= larger(end - kRoundsKept, 0); --round) {
+        undo_step<true>(m, grad, divisors[round % kRoundsKept][1]);
+        if (round > 0) undo_step<false>(m, grad, divisors[round % kRoundsKept][0]);
+      }
+    }
+    each([&](int row) {
+      const float mean = dot<false>(probabilities, grad, row);
+      each([&](int k) {
+        grad[at<false>(row, k)] = probabilities[at<false>(row, k)] * (grad[at<false>(row, k)] - mean);
+      });
+    });
+  }
+
+  template <class Body>
+  MOESAIC_SHARED void each_entry(const Body& body) const {
+    each([&](int row) { each([&](int column) { body(at<false>(row, column)); }); });
+  }
+
+ private:
+  template <class Body>
+  MOESAIC_SHARED void each(const Body& body) const {
+    if constexpr (N > 0) {
+      MOESAIC_UNROLL
+      for (int i = 0; i < N; ++i) body(i);
+    } else {
+      MOESAIC_NO_UNROLL
+      for (int i = 0; i < n_(); ++i) body(i);
+    }
+  }
+
+  template <bool kColumns>
+  MOESAIC_SHARED int at(int line, int k) const {
+    return kColumns ? k * n_() + line : line * n_() + k;
+  }
+
+  template <bool kColumns>
+  MOESAIC_SHARED float dot(const Matrix& a, const Matrix& b, int line) const {
+    float sum = 0;
+    each([&](int k) { sum = Math<float>::fma(a[at<kColumns>(line, k)], b[at<kColumns>(line, k)], sum); });
+    return sum;
+  }
+
+  MOESAIC_SHARED void softmax_rows(Matrix& m) const {
+    each([&](int row) {
+      float top = -kInfinity;
+      float sum = 0;
+      each([&](int k) { top = larger(top, m[at<false>(row, k)]); });
+      each([&](int k) { sum += m[at<false>(row, k)] = exponential(m[at<false>(row, k)] - top); });
+      const float inverse = Math<float>::reciprocal(sum);
+      each([&](int k) { m[at<false>(row, k)] *= inverse; });
+    });
+  }
+
+  template <class Record>
+  MOESAIC_SHARED void run_rounds(Matrix& m, int rounds, const Record& record) const {
+    each_entry([&](int i) { m[i] += eps_; });
+    step<true>(m, [&](int line, float divisor) { record(0, 1, line, divisor); });
+    MOESAIC_NO_UNROLL
+    for (int round = 1; round < rounds; ++round) {
+      step<false>(m, [&](int line, float divisor) { record(round, 0, line, divisor); });
+      step<true>(m, [&](int line, float divisor) { record(round, 1, line, divisor); });
+    }
+  }
+
+  template <bool kColumns, class Record>
+  MOESAIC_SHARED void step(Matrix& m, const Record& record) const {
+    each([&](int line) {
+      float divisor = eps_;
+      each([&](int k) { divisor += m[at<kColumns>(line, k)]; });
+      record(line, divisor);
+      const float inverse = Math<float>::reciprocal(divisor);
+      each([&](int k) { m[at<kColumns>(line, k)] *= inverse; });
+    });
+  }
+
+  template <bool kColumns>
+  MOESAIC_SHARED void undo_step(Matrix& m, Matrix& grad, const float* divisors) const {
+    each([&](int line) {
+      const float mean = dot<kColumns>(m, grad, line);
+      const float inverse = Math<float>::reciprocal(divisors[line]);
+      each([&](int k) {
+        grad[at<kColumns>(line, k)] = (grad[at<kColumns>(line, k)] - mean) * inverse;
+        m[at<kColumns>(line, k)] *= divisors[line];
+      });
+    });
+  }
+
+  StreamCount<N> n_;
+  float eps_;
+  int iterations_;
+};
+
+}  // namespace moesaic

@@ -1,0 +1,219 @@
+// The hyper-connection kernels' arguments, and the per-token arithmetic that both back ends share.
+#pragma once
+
+#include "core/backend.h"
+#include "core/rows.h"
+#include "mhc/sinkhorn.h"
+
+namespace moesaic {
+
+inline constexpr int kMostProjections = kMaxStreams * (kMaxStreams + 2);
+
+struct MhcShape {
+  DType dtype;
+  int64_t tokens;
+  int streams;
+  int hidden;
+
+  // If so, every row is aligned to 16 bytes too: the checks see to that.
+  MOESAIC_SHARED bool has_whole_vectors() const { return hidden % 8 == 0; }
+  MOESAIC_SHARED int64_t offset(int64_t token, int stream) const {
+    return (token * streams + stream) * hidden;
+  }
+  // Which CUDA kernels run depends on this alone, never on the batch or the strides.
+  bool is_tuned() const {
+    return dtype == DType::BFloat16 && streams == 4 && has_whole_vectors() && hidden <= 12288;
+  }
+};
+
+// A tensor [..., n, H].
+struct Streams {
+  Rows rows;
+  int64_t stride;  // between streams, in elements; 0 for an expanded embedding
+
+  template <class T>
+  MOESAIC_SHARED const T* at(int64_t token, int stream) const {
+    return rows.at<T>(token) + stream * stride;
+  }
+  static Streams dense(const void* data, const MhcShape& shape) {
+    return {{static_cast<const char*>(data), shape.offset(1, 0) * size_of(shape.dtype)}, shape.hidden};
+  }
+};
+
+struct MhcPostTask {
+  MhcShape shape;
+  Streams residual;
+  Rows x;
+  const float* post;
+  const float* comb;
+  void* new_residual;
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+struct MhcPostBackwardTask {
+  MhcPostTask forward;
+  Streams grad;
+  void* grad_x;
+  void* grad_residual;
+  float* grad_post;
+  float* grad_comb;
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+// From a token's sums to its coefficients. The sums are its `rows` raw projections, then its sum of squares.
+struct Gates {
+  const float* fn;
+  const float* scale;
+  const float* base;
+  const float* norm_weight;
+  const float* given_pre;
+  int streams;
+  int rows;
+  float inverse_size;  // 1 / (n H)
+  float rms_eps;
+  float hc_eps;
+  float norm_eps;
+  int sinkhorn_iters;
+
+  MOESAIC_SHARED bool is_head() const { return rows == streams; }
+  MOESAIC_SHARED int sums_width() const { return rows + 1; }
+  MOESAIC_SHARED int part_of(int row) const {
+    return static_cast<int>(row >= streams) + static_cast<int>(row >= 2 * streams);
+  }
+  MOESAIC_SHARED float inverse_rms(float squares) const {
+    return inverse_sqrt(squares * inverse_size + rms_eps);
+  }
+  static MOESAIC_SHARED float logit(float projection, float inverse_rms, float scale, float base) {
+    return Math<float>::fma(projection * inverse_rms, scale, base);
+  }
+  MOESAIC_SHARED float logit(const float* sums, int row) const {
+    return logit(sums[row], inverse_rms(sums[rows]), scale[part_of(row)], base[row]);
+  }
+  MOESAIC_SHARED float pre(float logit) const { return sigmoid(logit) + hc_eps; }
+  static MOESAIC_SHARED float post(float logit) { return 2 * sigmoid(logit); }
+  // The weight of a stream in the layer input.
+  MOESAIC_SHARED float collapse_weight(int64_t token, const float* sums, int stream) const {
+    return given_pre != nullptr ? given_pre[token * streams + stream] : pre(logit(sums, stream));
+  }
+  MOESAIC_SHARED float inverse_norm(float squares, int hidden) const {
+    return inverse_sqrt(squares * Math<float>::reciprocal(static_cast<float>(hidden)) + norm_eps);
+  }
+
+  template <int N>
+  MOESAIC_SHARED void write_comb(const float* logits, float* comb) const {
+    const Sinkhorn<N> sinkhorn(streams, hc_eps, sinkhorn_iters);
+    typename Sinkhorn<N>::Matrix m;
+    sinkhorn.each_entry([&](int i) { m[i] = logits[i]; });
+    sinkhorn.normalize(m);
+    sinkhorn.each_entry([&](int i) { comb[i] = m[i]; });
+  }
+};
+
+// With `mixes`, the task starts from `update` and `residual` is its result.
+struct MhcPreTask {
+  static constexpr int kTile = 8;  // tokens that the tuned CUDA kernel projects at once
+
+  MhcShape shape;
+  bool mixes;
+  MhcPostTask update;
+  Streams residual;
+  Gates gates;
+  void* layer_input;
+  float* post;
+  float* comb;
+  float* pre;
+  float* saved;
+  // CUDA only. The columns are cut into slices, whose sums are added in order.
+  int slice_width;
+  int slices;
+  float* partials;     // [tokens, slices, sums_width]
+  uint32_t* arrivals;  // per tile, the slices that are done
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+// Runs in three steps. Per token: the gradient of the collapse weights, a dot product over the row. Per token
+// again: back through the gates, to its `terms`. Per column: the gradients of the residual and of fn.
+struct MhcPreBackwardTask {
+  MhcShape shape;
+  Streams residual;
+  Gates gates;
+  const float* saved;
+  Rows grad_layer_input;
+  const float* grad_post;
+  const float* grad_comb;
+  const float* grad_pre;
+  Streams grad_through;
+  void* grad_residual;
+  float* grad_collapse;  // [tokens, n]
+  // With a norm: the gradient in front of it, and each token's term of norm_weight's gradient.
+  void* grad_collapsed;
+  float* norm_terms;
+  float* terms;  // [tokens, terms_width]: gradients of the projections, collapse weights, residual's gain
+  float* gate_terms;     // [tokens, rows + 3]: each token's term of the gradients of base, then of scale
+  int64_t chunk_tokens;  // tokens whose terms of fn's gradient are added by one thread
+  int64_t chunks;
+  float* fn_partials;  // [chunks, rows, n H]
+
+  MOESAIC_SHARED int terms_width() const {
+    return static_cast<int>(round_up(gates.rows + gates.streams + 1, 4));
+  }
+  template <class T>
+  MOESAIC_SHARED const T* collapsed_gradient(int64_t token) const {
+    return gates.norm_weight != nullptr ? static_cast<const T*>(grad_collapsed) + token * shape.hidden
+                                        : grad_layer_input.at<T>(token);
+  }
+
+  template <int N>
+  MOESAIC_SHARED void backward_gates(int64_t token) const {
+    const int n = StreamCount<N>{gates.streams}();
+    const float* sums = saved + token * gates.sums_width();
+    float* own_terms = terms + token * terms_width();
+    float* own_gate_terms = gate_terms + token * (gates.rows + 3);
+    const float inverse_rms = gates.inverse_rms(sums[gates.rows]);
+    float grad_scale[3] = {};
+    const auto emit = [&](int part, int row, float grad_logit) {
+      own_gate_terms[row] = grad_logit;
+      own_terms[row] = grad_logit * gates.scale[part] * inverse_rms;
+      grad_scale[part] += grad_logit * (sums[row] * inverse_rms);
+    };
+    const auto sigmoid_slope = [&](int row) {
+      return sigmoid(gates.logit(sums, row)) * sigmoid(-gates.logit(sums, row));
+    };
+    const auto incoming = [&](const float* grads, int width, int i) {
+      return grads != nullptr ? grads[token * width + i] : 0;
+    };
+    for (int i = 0; i < n; ++i) {
+      own_terms[gates.rows + i] = gates.collapse_weight(token, sums, i);
+      const float grad_own_pre =
+          incoming(grad_pre, n, i) + incoming(gates.given_pre == nullptr ? grad_collapse : nullptr, n, i);
+      emit(0, i, grad_own_pre * sigmoid_slope(i));
+    }
+    float grad_inverse_rms = grad_scale[0] * gates.scale[0];
+    if (!gates.is_head()) {
+      for (int i = 0; i < n; ++i) emit(1, n + i, 2 * incoming(grad_post, n, i) * sigmoid_slope(n + i));
+      const Sinkhorn<N> sinkhorn(n, gates.hc_eps, gates.sinkhorn_iters);
+      typename Sinkhorn<N>::Matrix logits;
+      typename Sinkhorn<N>::Matrix grads;
+      sinkhorn.each_entry([&](int i) {
+        logits[i] = gates.logit(sums, 2 * n + i);
+        grads[i] = incoming(grad_comb, n * n, i);
+      });
+      sinkhorn.backward(logits, grads);
+      sinkhorn.each_entry([&](int i) { emit(2, 2 * n + i, grads[i]); });
+      grad_inverse_rms += grad_scale[1] * gates.scale[1] + grad_scale[2] * gates.scale[2];
+    }
+    own_terms[gates.rows + n] = -grad_inverse_rms * inverse_rms * inverse_rms * gates.inverse_size;
+    for (int part = 0; part < 3; ++part) own_gate_terms[gates.rows + part] = grad_scale[part];
+  }
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+}  // namespace moesaic

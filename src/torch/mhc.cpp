@@ -1,0 +1,94 @@
+#include "moesaic/mhc.h"
+
+#include "torch/frame.h"
+
+namespace moesaic::torch {
+namespace {
+
+struct PreInputs {
+  View residual;
+  MhcWeights weights;
+  MhcOptions options;
+
+  explicit PreInputs(Frame& frame)
+      : residual(frame.tensor()),
+        weights{frame.tensor(), frame.tensor(), frame.tensor(), frame.optional_tensor()} {
+    options.pre = frame.optional_tensor();
+    options.rms_eps = frame.number();
+    options.hc_eps = frame.number();
+    options.sinkhorn_iters = frame.integer();
+    options.norm_eps = frame.number();
+  }
+};
+
+MhcUpdate read_update(Frame& frame) { return {frame.tensor(), frame.tensor(), frame.tensor()}; }
+
+// Output 0 is left for the new residual.
+MhcPreOutputs read_outputs(Frame& frame) {
+  return {frame.output(1), frame.output(2), frame.output(3), frame.output_if(frame.flag(), 4),
+          frame.output_if(frame.flag(), 5)};
+}
+
+void pre_op(Frame& frame) {
+  const PreInputs in(frame);
+  const MhcPreOutputs outputs = read_outputs(frame);
+  mhc_pre(frame.context(), in.residual, in.weights, in.options, outputs);
+}
+
+void post_pre_op(Frame& frame) {
+  const PreInputs in(frame);
+  const MhcPreOutputs outputs = read_outputs(frame);
+  const MhcUpdate update = read_update(frame);
+  mhc_post_pre(frame.context(), update, in.residual, in.weights, in.options, frame.output(0), outputs);
+}
+
+void head_op(Frame& frame) {
+  const PreInputs in(frame);
+  const bool save = frame.flag();
+  mhc_head(frame.context(), in.residual, in.weights, in.options, frame.output(0), frame.output_if(save, 1));
+}
+
+void post_op(Frame& frame) {
+  const View residual = frame.tensor();
+  const MhcUpdate update = read_update(frame);
+  mhc_post(frame.context(), update, residual, frame.output(0));
+}
+
+void pre_backward_op(Frame& frame) {
+  const PreInputs in(frame);
+  const View saved = frame.tensor();
+  const MhcOutputGradients incoming{frame.tensor(), frame.optional_tensor(), frame.optional_tensor(),
+                                    frame.optional_tensor(), frame.optional_tensor()};
+  mhc_pre_backward(
+      frame.context(), incoming, in.residual, in.weights, in.options, saved,
+      {frame.output(0), frame.output(1), frame.output(2), frame.output(3), frame.output(4), frame.output(5)});
+}
+
+void post_backward_op(Frame& frame) {
+  const View residual = frame.tensor();
+  const MhcUpdate update = read_update(frame);
+  const View grad = frame.tensor();
+  mhc_post_backward(
+      frame.context(), grad, update, residual,
+      {.x = frame.output(1), .residual = frame.output(0), .post = frame.output(2), .comb = frame.output(3)});
+}
+
+}  // namespace
+
+void define_mhc(Library& library) {
+  const std::string inputs =
+      "Tensor residual, Tensor fn, Tensor scale, Tensor base, Tensor? norm_weight, Tensor? pre, float "
+      "rms_eps, "
+      "float hc_eps, int sinkhorn_iters, float norm_eps";
+  const std::string update = "Tensor x, Tensor post, Tensor comb";
+  library.define<pre_op>("mhc_pre(" + inputs + ", bool return_pre, bool save)");
+  library.define<post_pre_op>("mhc_post_pre(" + inputs + ", bool return_pre, bool save, " + update + ")");
+  library.define<head_op>("mhc_head(" + inputs + ", bool save)");
+  library.define<post_op>("mhc_post(Tensor residual, " + update + ")");
+  library.define<pre_backward_op>("mhc_pre_backward(" + inputs +
+                                  ", Tensor saved, Tensor grad_layer_input, Tensor? grad_post, Tensor? "
+                                  "grad_comb, Tensor? grad_pre, Tensor? grad_residual)");
+  library.define<post_backward_op>("mhc_post_backward(Tensor residual, " + update + ", Tensor grad)");
+}
+
+}  // namespace moesaic::torch
