@@ -10,6 +10,7 @@ from support.ranks import RankPool, Ranks
 from moesaic import _native
 
 LARGE_TEST_BYTES = 36 << 30
+CACHED_BYTES = 2 << 30  # What a worker may keep between tests, since several share the GPU.
 
 
 def pytest_configure(config):
@@ -39,6 +40,8 @@ def device(request):
     yield request.param
     if request.param == "cuda":
         replace_worker_after_device_fault()
+        if torch.cuda.memory_reserved() > CACHED_BYTES:
+            torch.cuda.empty_cache()
 
 
 def replace_worker_after_device_fault():

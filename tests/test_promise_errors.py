@@ -38,6 +38,10 @@ def is_public(operation):
     return operation.function in vars(moesaic).values() or operation.name == "update_bias"
 
 
+def takes_several_tensors(operation):
+    return is_public(operation) and len(tensor_arguments(operation.make(1, BF16, "cpu"))) > 1
+
+
 @each_operation(is_public)
 def test_wrong_types(device, operation):
     names = inspect.signature(operation.function).parameters
@@ -66,33 +70,22 @@ def test_wrong_shapes(device, operation):
     (first, main), *others = tensor_arguments(arguments).items()
     wrong = [(first, "no dimensions", map_tensors(lambda x: x.flatten()[0], main))]
     for name, value in others:
-        wrong.append(
-            (name, "no dimensions" if name == "q" else "too long", map_tensors(_misshapen(name), value))
-        )
+        # A longer plan is a good plan for other rows, so it gets another dimension instead.
+        misshape = (lambda x: x[None]) if name == "plan" else (lambda x: torch.cat([x, x[:1]]))
+        wrong.append((name, "misshapen", map_tensors(misshape, value)))
     assert_all_refused(operation, arguments, wrong)
-
-
-def _misshapen(name):
-    # `dequantize` takes its sizes from q, though scales is its first floating input.
-    return (lambda x: x.flatten()[0]) if name == "q" else (lambda x: torch.cat([x, x[:1]]))
 
 
 @gpu_only
-@each_operation(is_public)
+@each_operation(takes_several_tensors)
 def test_wrong_devices(device, operation):
     arguments = operation.make(5, BF16, device)
     _, *others = tensor_arguments(arguments).items()
-    wrong = [
-        (name, "on the CPU", map_tensors(torch.Tensor.cpu, value)) for name, value in others if name != "q"
-    ]
+    wrong = [(name, "on the CPU", map_tensors(torch.Tensor.cpu, value)) for name, value in others]
     assert_all_refused(operation, arguments, wrong)
 
 
-@each_operation(
-    lambda operation: (
-        is_public(operation) and operation.name not in ("quantize", "quantize-packed", "plan_dispatch")
-    )
-)
+@each_operation(takes_several_tensors)
 def test_a_meta_tensor_among_real_ones_is_refused(operation):
     """PyTorch sends such a call to the shape function, which must not answer with uninitialised memory."""
     arguments = operation.make(5, BF16, "cpu")
@@ -121,8 +114,8 @@ PAST_A_LIMIT = {
     "route-experts": (lambda d: moesaic.route(huge(4097, device=d), 64), "4096"),
     "route-top_k": (lambda d: moesaic.route(huge(128, device=d), 65), "64"),
     "plan_dispatch": (lambda d: moesaic.plan_dispatch(huge(1, device=d, dtype=torch.int32), 4097), "4096"),
-    "balance_loss-experts": (lambda d: moesaic.balance_loss(huge(4097, device=d), 2), "4096"),
     "balance_loss-top_k": (lambda d: moesaic.balance_loss(huge(128, device=d), 65), "64"),
+    "balance_loss-experts": (lambda d: moesaic.balance_loss(huge(4097, device=d), 2), "4096"),
     "z_loss": (lambda d: moesaic.z_loss(huge(4097, device=d)), "4096"),
     "mhc_pre": (nine_streams, "8"),
     "log_probs": (

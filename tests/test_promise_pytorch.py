@@ -1,14 +1,11 @@
 """Every operation: autograd, torch.compile, autocast, checkpointing and meta tensors."""
 
-import functools
-
 import pytest
 import torch
 from support.calls import cotangent, evaluate, map_tensors
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import mhc_arguments, normal
 from support.operations import differentiable, each_operation
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -56,12 +53,12 @@ def test_registered_operators_pass_opcheck(device, operation, unpoisoned):
 @each_operation()
 def test_one_dynamic_graph_serves_every_token_count(device, operation):
     torch.compiler.reset()
-    backend = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(operation.function, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(operation.function, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (13, 22, 131, 700):
         arguments = operation.make(tokens, BF16, device)
-        assert_same_bits(evaluate(compiled, arguments, operation.differentiable), operation.run(arguments))
-    assert backend.frame_count == 1
+        with torch.compiler.set_stance("default" if tokens == 13 else "fail_on_recompile"):
+            result = evaluate(compiled, arguments, operation.differentiable)
+        assert_same_bits(result, operation.run(arguments))
 
 
 def every_family(residual, fn, scale, base):
@@ -123,7 +120,10 @@ def test_autocast_changes_no_bit(device, dtype, operation):
 @each_operation(differentiable)
 def test_checkpointing_changes_no_bit(device, operation):
     arguments = operation.make(13, BF16, device)
-    checkpointed = functools.partial(checkpoint, operation.function, use_reentrant=False)
+
+    def checkpointed(**given):
+        return checkpoint(lambda: operation.function(**given), use_reentrant=False)
+
     assert_same_bits(evaluate(checkpointed, arguments, operation.differentiable), operation.run(arguments))
 
 

@@ -14,6 +14,8 @@ from support.compare import assert_same_bits
 from support.operations import OPERATIONS, each_operation
 from torch.utils._pytree import tree_leaves
 
+import moesaic
+
 BF16 = torch.bfloat16
 SLEEP_CYCLES = 20_000_000  # About 10 ms: time enough for the host to queue everything behind it.
 
@@ -53,20 +55,29 @@ def test_work_is_queued_on_the_callers_stream(device, operation):
         assert_same_bits(operation.run(arguments), expected)
 
 
+def written_by_pytorch(x):
+    return torch.maximum(x, x)  # A kernel, as an optimizer's step is; `clone` would be a memcpy.
+
+
+def written_by_moesaic(x):
+    """Unlike PyTorch's kernels, ours let the next one start before they finish."""
+    plan = moesaic.plan_dispatch(torch.zeros(1, 1, dtype=torch.int32, device=x.device), 1)
+    return moesaic.dispatch(x.view(1, -1), plan).view(x.shape)
+
+
 @gpu_only
 @each_operation()
+@pytest.mark.parametrize("write", [written_by_pytorch, written_by_moesaic])
 @pytest.mark.parametrize("tokens", [1, 700])
-def test_inputs_written_by_the_kernel_just_before_are_seen(device, operation, tokens, unpoisoned):
+def test_an_input_written_by_the_kernel_just_before_is_seen(device, operation, tokens, write, unpoisoned):
     """A dependent launch starts early, so it must not read even a weight before its wait."""
-    arguments, fresh = (operation.make(tokens, BF16, device) for _ in range(2))
-    for old, new in zip(tensors(arguments), tensors(fresh), strict=True):
-        if not old.is_floating_point():
-            continue
+    arguments = operation.make(tokens, BF16, device)
+    expected, _ = evaluate(operation.function, arguments)
+    for late in tensors(arguments):
+        write(late).zero_()  # The allocator hands this memory out again, so an early read finds zeros.
         torch.cuda._sleep(SLEEP_CYCLES // 10)
-        torch.mul(new, 1, out=old)  # A kernel, as an optimizer's step is; `copy_` would be a memcpy.
-        result, _ = evaluate(operation.function, arguments)
-        torch.cuda.synchronize()
-        assert_same_bits(result, evaluate(operation.function, arguments)[0])
+        given = map_tensors(lambda x, late=late: write(x) if x is late else x, arguments)
+        assert_same_bits(evaluate(operation.function, given)[0], expected)
 
 
 @gpu_only

@@ -173,7 +173,7 @@ def test_batch_size_and_position_change_no_bit(device, dtype, operation):
 def test_a_faulty_token_reaches_no_other(device, operation, fault):
     arguments = operation.make(41, BF16, device)
     clean = token_results(operation, arguments)
-    arguments[next(iter(arguments))][::2] = fault
+    next(x for x in arguments.values() if x.is_floating_point())[::2] = fault
     faulty = token_results(operation, arguments)
     assert_same_bits([x[1::2] for x in faulty], [x[1::2] for x in clean])
 

@@ -138,6 +138,11 @@ def test_pooling_hides_the_imbalance_of_layers(device):
     assert_near(moesaic.balance_loss([first, first.flip(1)], 1, scope="layer"), 2.0, absolute=1e-6)
 
 
+def test_sequence_scope_needs_a_sequence_length(device):
+    with pytest.raises(ValueError, match="scope"):
+        moesaic.balance_loss(normal(6, 8, device=device), 2, scope="sequence")
+
+
 def test_perfect_balance_gives_top_k(device):
     logits = torch.stack([torch.arange(8.0, device=device).roll(shift) for shift in range(8)])
     assert_near(moesaic.balance_loss(logits, 3), 3.0, relative=2e-6)

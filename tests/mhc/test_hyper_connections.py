@@ -59,17 +59,27 @@ def check_outputs(operation, arguments, outputs):
         assert_near(actual, expected, absolute=COEFFICIENT_ERROR, name=name)
 
 
+def rounding_noise(operation, arguments, exact):
+    """How far the roundings that the contract prescribes move each gradient from float64."""
+    _, rounded = evaluate(getattr(reference, operation), arguments, list(exact))
+    noise = {name: peak(rounded[name] - exact[name]) for name in exact}
+    # These three sum the same terms, and the small two have too few values for a steady maximum.
+    return noise | dict.fromkeys(("scale", "base"), max(noise[name] for name in ("fn", "scale", "base")))
+
+
 def check_with_gradients(operation, arguments):
     wrt = [name for name, value in arguments.items() if isinstance(value, torch.Tensor)]
     outputs, gradients = evaluate(getattr(moesaic, operation), arguments, wrt)
     check_outputs(operation, arguments, outputs)
     _, exact = evaluate(getattr(reference, operation), in_float64(arguments), wrt)
     rounds_midway = operation == "mhc_post_pre" or "norm_weight" in arguments
-    error = 1e-4 + (2 * torch.finfo(arguments["residual"].dtype).eps if rounds_midway else 0.0)
+    noise = rounding_noise(operation, arguments, exact) if rounds_midway else dict.fromkeys(wrt, 0.0)
     for name in wrt:
         # The one to three values of `scale` are sums that may cancel; their terms are as large as base's.
         size = max(peak(exact[name]), peak(exact["base"]) if name == "scale" else 0.0)
-        assert_near(gradients[name], exact[name], absolute=error * size, name=f"gradient of {name}")
+        assert_near(
+            gradients[name], exact[name], absolute=1e-4 * size + 3 * noise[name], name=f"gradient of {name}"
+        )
 
 
 @every_form

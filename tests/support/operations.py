@@ -20,7 +20,7 @@ class Operation:
     name: str
     # Finds the function in `moesaic` or in `moesaic.reference`.
     find: Callable
-    # (tokens, dtype, device) -> keyword arguments, the main floating input first.
+    # (tokens, dtype, device) -> keyword arguments, the tensor that sets the sizes first.
     make: Callable
     # Arguments with a token in each index of their first dimension.
     per_token: tuple = ()
@@ -137,7 +137,7 @@ def _masked_round_trip(module):
     """The quantizers leave dead rows unwritten, so their result is only comparable once dequantized."""
 
     def quantize_then_dequantize(x, counts):
-        quantized = module.quantize(x, 32, counts=counts, scale_layout="tma")
+        quantized = module.quantize(x, 32, dtype=torch.int8, counts=counts, scale_layout="tma")
         return module.dequantize(*quantized, 32, counts=counts, dtype=torch.float32)
 
     return quantize_then_dequantize
@@ -145,7 +145,7 @@ def _masked_round_trip(module):
 
 def _dequantize(tokens, dtype, device):
     q = integers(-127, 128, tokens, 320, device=device, dtype=torch.int8)
-    return {"scales": uniform(tokens, 10, device=device), "q": q, "group_size": 32, "dtype": dtype}
+    return {"q": q, "scales": uniform(tokens, 10, device=device), "group_size": 32, "dtype": dtype}
 
 
 def _mhc(operation, streams, extras=()):
@@ -256,7 +256,7 @@ OPERATIONS = [
         per_token=("logits", "mask"),
         outputs_per_token=False,
         differentiable=("logits",),
-        refused={"top_k": [0, 25], "score": ["tanh"], "scope": ["batch", "sequence"], "logits": [[]]},
+        refused={"top_k": [0, 25], "score": ["tanh"], "scope": ["batch"], "logits": [[]]},
     ),
     Operation(
         "z_loss",

@@ -5,11 +5,11 @@ float64 when given float64 and in fp32 otherwise, is differentiable by autograd,
 device. Arguments are not validated.
 """
 
-from ._log_probs import log_probs, log_probs_and_entropy
-from ._losses import balance_loss, z_loss
-from ._mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
-from ._quantize import dequantize, quantize, swiglu, swiglu_quantize
-from ._routing import combine, dispatch, plan_dispatch, route, update_bias
+from moesaic.reference._log_probs import log_probs, log_probs_and_entropy
+from moesaic.reference._losses import balance_loss, z_loss
+from moesaic.reference._mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from moesaic.reference._quantize import dequantize, quantize, swiglu, swiglu_quantize
+from moesaic.reference._routing import combine, dispatch, plan_dispatch, route, update_bias
 
 __all__ = [
     "balance_loss",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._common import best_first, widen
+from moesaic.reference._common import best_first, widen
 
 
 def log_probs(

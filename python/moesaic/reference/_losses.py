@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._common import best_first, expert_scores, widen
+from moesaic.reference._common import best_first, expert_scores, widen
 
 
 def balance_loss(

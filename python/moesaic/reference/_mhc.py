@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._common import widen
+from moesaic.reference._common import widen
 
 
 def mhc_pre(

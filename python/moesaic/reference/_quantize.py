@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._common import round_up, widen
+from moesaic.reference._common import round_up, widen
 
 _LARGEST_CODE = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 _MANTISSA_BITS = 23

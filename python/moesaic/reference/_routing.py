@@ -1,20 +1,10 @@
 """Reference routing: expert choice, dispatch and combine."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from ._common import best_first, expert_scores, round_up, widen
-
-
-class DispatchPlan(NamedTuple):
-    """The fields of the kernels' plan. Either plan works with either `dispatch` and `combine`."""
-
-    counts: Tensor
-    offsets: Tensor
-    slots: Tensor
-    picks: Tensor
+from moesaic._routing import DispatchPlan
+from moesaic.reference._common import best_first, expert_scores, round_up, widen
 
 
 def route(
