@@ -8,6 +8,7 @@ import torch
 from moesaic.bench import catalog, report, runner
 from moesaic.bench.agreement import Mismatch, require_similar
 from moesaic.bench.case import TARGET_GPU, Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour
+from moesaic.bench.families.log_probs import OneRank
 from moesaic.bench.results import Result, Run
 from moesaic.bench.workload import Backward, map_tensors, tensors_in
 
@@ -17,6 +18,8 @@ SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity
 def shrink(workload):
     if isinstance(workload, Backward):
         return dataclasses.replace(workload, forward=shrink(workload.forward))
+    if isinstance(workload, OneRank):
+        return dataclasses.replace(workload, whole=shrink(workload.whole))
     return dataclasses.replace(workload, **{name: n for name, n in SMALL.items() if hasattr(workload, name)})
 
 

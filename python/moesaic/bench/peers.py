@@ -162,10 +162,13 @@ PEERS = (
     Peer(
         "FlashInfer",
         "flashinfer-python",
-        {"route": _flashinfer_route, "log_probs": _flashinfer_log_probs}
-        | _mhc_adapters(_flashinfer_post, _flashinfer_pre),
+        {
+            "route": _flashinfer_route,
+            "log_probs": _flashinfer_log_probs,
+            **_mhc_adapters(_flashinfer_post, _flashinfer_pre),
+        },
     ),
-    Peer("Liger", "liger-kernel", {"log_probs": _liger_log_probs} | _mhc_adapters(_liger_post, _liger_pre)),
+    Peer("Liger", "liger-kernel", {"log_probs": _liger_log_probs, **_mhc_adapters(_liger_post, _liger_pre)}),
     Peer(
         "SGLang",
         "sglang",

@@ -4,51 +4,67 @@ torchrun --standalone --nproc-per-node 8 -m moesaic.bench.vocab_parallel
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moesaic
 
 from .agreement import require_similar
 from .families.log_probs import LogProbs, log_probs_by_sort
 from .report import figure
-from .workload import bytes_in
 
 _REPEATS = 3
 # (top_k, top_p): bytes a token that one of eight ranks may send
 _BUDGETS = {(None, 1.0): 64, (50, 1.0): 800, (50, 0.9): 800, (None, 0.9): 1400, (4000, 0.9): 4000}
 
 
-class Traffic(TorchDispatchMode):
-    """Counts the collectives that this rank issues, and the bytes that it sends if each runs as a ring."""
+@dataclass
+class Traffic:
+    """The collectives that this rank has issued, and the bytes that it sends if each runs as a ring."""
 
-    def __init__(self, ranks: int) -> None:
-        super().__init__()
-        self.collectives, self.bytes = 0, 0.0
-        others = ranks - 1
-        # operator: (which argument is this rank's input, how many times over it is sent)
-        self._costs = {
-            "c10d::allreduce_": (0, 2 * others / ranks),
-            "c10d::allgather_": (1, others),
-            "c10d::_allgather_base_": (1, others),
-            "c10d::alltoall_base_": (1, others / ranks),
-        }
+    collectives: int = 0
+    bytes: float = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            position, times = self._costs[func.name()]
-            self.collectives += 1
-            self.bytes += times * bytes_in(args[position])
-        return func(*args, **(kwargs or {}))
+
+@contextlib.contextmanager
+def _count_traffic() -> Iterator[Traffic]:
+    traffic, ranks = Traffic(), dist.get_world_size()
+
+    def counted(name: str, position: int, times_sent: float) -> Callable[..., Any]:
+        collective = getattr(dist, name)
+
+        def send(*args: Any, **kwargs: Any) -> Any:
+            traffic.collectives += 1
+            traffic.bytes += times_sent * args[position].nbytes
+            return collective(*args, **kwargs)
+
+        return send
+
+    group: Any = dist.group.WORLD
+    issued_before = group._get_sequence_number_for_group()
+    with mock.patch.multiple(
+        dist,
+        all_reduce=counted("all_reduce", 0, 2 * (ranks - 1) / ranks),
+        all_gather_into_tensor=counted("all_gather_into_tensor", 1, ranks - 1),
+        all_to_all_single=counted("all_to_all_single", 1, (ranks - 1) / ranks),
+    ):
+        yield traffic
+    issued = group._get_sequence_number_for_group() - issued_before
+    if issued != traffic.collectives:
+        raise RuntimeError(
+            f"the process group ran {issued} collectives, but {traffic.collectives} were counted"
+        )
 
 
 def log_probs_by_all_to_all(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -66,7 +82,7 @@ def log_probs_by_all_to_all(logits: Tensor, targets: Tensor, top_k: int | None, 
 
 def _measure(call: Callable[[], Tensor]) -> tuple[Tensor, Traffic, float]:
     """The result, the traffic and the median milliseconds."""
-    with Traffic(dist.get_world_size()) as traffic:
+    with _count_traffic() as traffic:
         result = call()
     times = []
     for _ in range(_REPEATS):

@@ -93,8 +93,8 @@ class HyperConnection(_Projection):
         weight, eps = self.norm_weight, self.norm_eps
         if isinstance(streams, Tensor) and output is None:
             return Streams(streams, *moesaic.mhc_pre(streams, *weights, norm_weight=weight, norm_eps=eps))
-        pending = _pending(streams, output)
-        return Streams(*moesaic.mhc_post_pre(*pending, *weights, norm_weight=weight, norm_eps=eps))
+        arguments = (*_pending(streams, output), *weights)
+        return Streams(*moesaic.mhc_post_pre(*arguments, norm_weight=weight, norm_eps=eps))
 
 
 class HyperHead(_Projection):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..case import MIB, Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour, no_cliff
-from ..workload import Backward, Function, Inputs, Workload
+from ..workload import Backward, Function, Inputs, Outputs, Workload, bytes_in
+from ._shards import record_collectives, replay_rank
 
 _LOGIT_SPREAD = 3.0
 
@@ -45,6 +46,39 @@ class LogProbs(Workload):
 
     def pytorch(self) -> Function:
         return log_probs_and_entropy_by_sort if self.entropy else log_probs_by_sort
+
+
+@dataclass(frozen=True)
+class OneRank(Workload):
+    """The kernels of one of the ranks that share the vocabulary of `whole`, without the collectives."""
+
+    whole: LogProbs
+    ranks: int = 8
+    op = "log_probs"
+    has_peers = False
+
+    @property
+    def shape(self) -> str:
+        return f"{replace(self.whole, vocabulary=self.whole.vocabulary // self.ranks).shape} shard"
+
+    def inputs(self) -> Inputs:
+        whole = self.whole.inputs()
+        options = dict(whole)
+        shards = options.pop("logits").chunk(self.ranks, -1)
+        received = record_collectives(shards, **options)
+        return options | {"logits": shards[0].contiguous(), "received": received, "whole": whole}
+
+    def kernel(self) -> Function:
+        return lambda whole, **inputs: replay_rank(rank=0, ranks=self.ranks, **inputs)
+
+    def pytorch(self) -> None:
+        return None
+
+    def moved_bytes(self, inputs: Inputs, outputs: Outputs) -> int:
+        return bytes_in(inputs["logits"], inputs["targets"], outputs)
+
+    def check(self, inputs: Inputs, outputs: Outputs) -> None:
+        self.whole.check(inputs["whole"], outputs)
 
 
 def log_probs_by_sort(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -95,6 +129,8 @@ def cuda_cases() -> Iterator[Case]:
         yield Case(Backward(with_entropy), TimesNeighbour(1.1, Backward(workload)))
     for workload in _filters(LogProbs(4096, dtype=torch.float32)):
         yield Case(workload, TimesFloor(2.2), MIB)
+    for workload in (plain, top_k, top_p, both):
+        yield Case(OneRank(workload), TimesFloor(8 if workload == top_p else 3))
     for vocabulary in (32000, 50257, 129280, 262144):
         for workload in (plain, top_p):
             yield no_cliff(replace(workload, vocabulary=vocabulary), workload)

@@ -57,7 +57,7 @@ def balance_loss_by_one_hot(logits: Sequence[Tensor], top_k: int, mask: Tensor) 
         picks = torch.nn.functional.one_hot(probabilities.topk(top_k).indices, experts)
         frequency = frequency + weights @ picks.float().sum(1)
         mean_probability = mean_probability + weights @ probabilities.float()
-    return experts * frequency.dot(mean_probability)
+    return experts * torch.dot(frequency, mean_probability)
 
 
 def cuda_cases() -> Iterator[Case]:
