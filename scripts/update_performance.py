@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from moesaic.bench import catalog, plot, report
-from moesaic.bench.case import Microseconds
 from moesaic.bench.results import Result, Run
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -22,6 +21,19 @@ TITLES = {
     "mhc": "Hyper-connections",
     "log_probs": "Log-probabilities",
 }
+CHARTED = (
+    "mhc_post_pre 16x4096",
+    "mhc_post_pre 8192x4096",
+    "log_probs 16x151936 p0.9",
+    "log_probs 4096x151936",
+    "log_probs 4096x151936 p0.9",
+    "route 16x256 groups",
+    "route 65536x256 groups",
+    "balance_loss 48x16384x128",
+    "quantize 8192x7168",
+    "swiglu_quantize 16x2048",
+    "swiglu_quantize 8192x2048",
+)
 
 
 def merge(runs: Sequence[Run]) -> tuple[Run, dict[str, Result]]:
@@ -50,13 +62,6 @@ def sections(device_type: str, run: Run, results: dict[str, Result]) -> Iterator
         yield f"### {TITLES[family]}\n\n{report.markdown(run, members)}"
 
 
-def headline(results: dict[str, Result]) -> list[Result]:
-    """Of the cases with a target of their own, those that a peer ran too, or all if no peer ran."""
-    cases = [case for _, case in catalog.all_cases("cuda") if isinstance(case.target, Microseconds)]
-    measured = [results[case.workload.label] for case in cases if case.workload.label in results]
-    return [result for result in measured if result.peers] or measured
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("device", choices=("cpu", "cuda"))
@@ -69,7 +74,7 @@ def main() -> None:
     tables = "\n\n".join(sections(arguments.device, run, results))
     page.write_text(f"{before}{marker}\n\n{tables}\n\n{marker}{after}")
     if arguments.device == "cuda":
-        plot.draw(run, headline(results), DOCS / "comparison.png")
+        plot.draw(run, [results[label] for label in CHARTED if label in results], DOCS / "comparison.png")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 import moesaic
 from moesaic import _native
 from moesaic._cli import main
-from moesaic.bench import timing
+from moesaic.bench import runner, timing
 from moesaic.bench.results import Run
 
 
@@ -59,6 +59,15 @@ def test_a_wrong_result_fails_the_run_but_not_the_other_cases(device, capsys, mo
     assert "route 8192x256 bias: FAILED" in lines
     assert any("wrong result" in line for line in lines)
     assert any(line.startswith("balance_loss") and " us" in line for line in lines)
+
+
+@pytest.mark.slow
+def test_the_cases_after_a_device_fault_run_in_a_fresh_process(capsys, monkeypatch):
+    monkeypatch.setattr(moesaic, "route", None)
+    monkeypatch.setattr(moesaic, "balance_loss", None)
+    monkeypatch.setattr(runner, "_device_works", lambda device: False)
+    assert bench("cpu", "route", "balance_loss", "--baseline", "none") == 1
+    assert "1 of 2 cases agree" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

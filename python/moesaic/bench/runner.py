@@ -44,6 +44,8 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
             result, device_works = measure(case) if worker is None else worker.submit(measure, case).result()
             if not device_works:
                 stack.close()
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.empty_cache()
                 worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             _judge(case, result, run)
             run.results.append(result)

@@ -58,9 +58,8 @@ def typical_us(calls: Sequence[Call], device: torch.device) -> float:
 def copy_bytes_per_us(device: torch.device) -> float:
     """The bandwidth of a large copy, reads and writes together: what the memory floor is measured by."""
     source, destination = torch.ones(2, _COPY_BYTES[device.type] // 4, device=device)
-    return (
-        2 * _COPY_BYTES[device.type] / typical_us([functools.partial(destination.copy_, source)] * 4, device)
-    )
+    copy = functools.partial(torch.neg, source, out=destination)  # a kernel, where copy_ may use a DMA engine
+    return 2 * _COPY_BYTES[device.type] / typical_us([copy] * 4, device)
 
 
 @functools.cache
