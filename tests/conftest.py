@@ -16,6 +16,8 @@ CACHED_BYTES = 2 << 30  # What a worker may keep between tests, since several sh
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs over 4 GiB of memory; such tests run one at a time")
     config.addinivalue_line("markers", "slow: compiles, spawns processes or imports transformers")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
 def pytest_make_parametrize_id(val):

@@ -200,3 +200,23 @@ def test_a_gradient_that_cannot_be_given_is_refused(device, name):
     }[name]
     with pytest.raises(ValueError, match=next(iter(options))):
         getattr(moesaic, name)(logits, **options)
+
+
+def check_collectives_compile(group, device):
+    def losses(logits, targets):
+        log_probs = moesaic.log_probs(logits, targets, top_p=0.9, keep_target=True, group=group)
+        return log_probs, moesaic.balance_loss(logits, 2, group=group, share=True)
+
+    compiled = torch.compile(losses, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (13, 22):
+        logits = normal(group.size(), tokens, 40, device=device)[group.rank()].clone()
+        arguments = {"logits": logits, "targets": torch.arange(tokens, device=device)}
+        with torch.compiler.set_stance("default" if tokens == 13 else "fail_on_recompile"):
+            result = evaluate(compiled, arguments, ["logits"])
+        assert_same_bits(result, evaluate(losses, arguments, ["logits"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", ["cpu-gloo-2"], indirect=True)
+def test_calls_with_a_process_group_compile(ranks):
+    ranks.run(check_collectives_compile)

@@ -1,4 +1,4 @@
-"""The binding declares PyTorch's C functions itself, so a compiler checks them against the installed headers."""
+"""The binding declares PyTorch's C functions itself. A compiler holds them to the installed headers."""
 
 import os
 import shutil
@@ -11,7 +11,6 @@ import torch
 BINDING = Path(__file__).parents[1] / "src" / "torch"
 TORCH_HEADERS = Path(torch.__file__).parent / "include"
 
-# The opaque handles are named before our header is read, so that both sides mean the same types.
 CHECK = """
 #define USE_CUDA
 #define TORCH_TARGET_VERSION (((0ULL + 2) << 56) | ((0ULL + 10) << 48))

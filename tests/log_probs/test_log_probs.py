@@ -91,8 +91,10 @@ def test_kept_set_with_options_for_each_token(device, dtype, ties):
 
 
 @pytest.mark.parametrize("options", FILTERS)
-def test_a_row_has_the_same_bits_among_few_and_many(device, dtype, options):
-    vocab, copies = (151936, 40) if device == "cuda" else (5003, 4)
+@pytest.mark.parametrize("vocab", [32000, 50257, 151936])
+def test_a_row_has_the_same_bits_among_few_and_many(device, dtype, vocab, options):
+    """On the GPU few rows are split over 2, 4 or 8 blocks each, by their length."""
+    vocab, copies = (vocab, 40) if device == "cuda" else (vocab // 16, 4)
     logits = hard_rows(vocab, dtype, device)
     targets = likely_targets(logits)
     many = moesaic.log_probs_and_entropy(logits.expand(copies, -1, -1), targets.expand(copies, -1), **options)

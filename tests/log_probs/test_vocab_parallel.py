@@ -131,6 +131,20 @@ def check_compat(group, device):
         assert_same_bits(result, moesaic.log_probs(logits, targets, top_k=50, top_p=0.9))
 
 
+def check_no_wait_for_the_device(group, device):
+    logits = normal(5, VOCAB, device=device, dtype=torch.bfloat16)
+    arguments = {"logits": logits, "targets": logits.argmax(-1), "group": group}
+    torch.cuda.set_sync_debug_mode("error")
+    results = [evaluate(moesaic.log_probs, arguments | options, ["logits"]) for options in FILTERS]
+    torch.cuda.set_sync_debug_mode("default")
+    assert not any(log_probs.isnan().any() for (log_probs,), _ in results)
+
+
+@pytest.mark.parametrize("ranks", ["cuda-nccl-1"], indirect=True)
+def test_the_stages_do_not_wait_for_the_device(ranks):
+    ranks.run(check_no_wait_for_the_device)
+
+
 def test_every_filter_and_tie_rule(ranks, dtype):
     ranks.run(check_filters, dtype)
 

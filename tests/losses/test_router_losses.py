@@ -30,8 +30,9 @@ def layers(count, *shape, device, dtype=torch.float32):
 
 def assert_gradients_near(gradients, exact_gradients):
     actual, exact = (torch.cat([layer.flatten() for layer in each]) for each in (gradients, exact_gradients))
-    # The small constant is for top_k equal to the expert count, where the terms of the gradient cancel.
-    assert_near(actual, exact, relative=1e-5, absolute=1e-5 * peak(exact) + 2e-8, name="gradient")
+    # With every expert picked the exact gradient is 0, and what remains is fp32 rounding of terms near 1.
+    error = 1e-5 * peak(exact) if peak(exact) > 1e-12 else torch.finfo(torch.float32).eps
+    assert_near(actual, exact, relative=1e-5, absolute=error, name="gradient")
 
 
 def check_loss(name, logits, **options):

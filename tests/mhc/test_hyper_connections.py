@@ -158,6 +158,13 @@ def test_post_may_lack_its_last_dimension(device):
     check_with_gradients("mhc_post", arguments | {"post": arguments["post"].squeeze(-1)})
 
 
+@pytest.mark.parametrize("operation", ["mhc_post", "mhc_post_pre"])
+def test_a_16_bit_sublayer_output_joins_an_fp32_residual(device, operation):
+    """As under autocast."""
+    arguments = mhc_arguments(operation, 6, 4, 64, torch.float32, device)
+    check_with_gradients(operation, arguments | {"x": arguments["x"].to(BF16)})
+
+
 @pytest.mark.parametrize("used", range(5))
 def test_gradient_of_one_output_alone(device, used):
     arguments = mhc_arguments("mhc_post_pre", 7, 4, 64, torch.float32, device) | {"return_pre": True}

@@ -89,6 +89,15 @@ def test_every_combination(device, dtype, group_size, layout, masked):
         check_fused(x, group_size, limit=2.3, weights=weights, **options)
 
 
+@pytest.mark.parametrize("group_size", GROUP_SIZES)
+def test_every_layout_and_rule_with_many_rows(device, dtype, group_size):
+    """Past 2^18 values the GPU gives each lane a longer piece of the row."""
+    x = activations(211, 2560, device=device, dtype=dtype)
+    for layout, rule in zip(itertools.cycle(LAYOUTS), RULES):
+        check_quantize(x, group_size, scale_layout=layout, **rule)
+        check_fused(x, group_size, scale_layout=layout, limit=4.0, **rule)
+
+
 @pytest.mark.parametrize("tokens", [1, 127, 8192])
 @pytest.mark.parametrize("hidden", [128, 384, 1664, 7168, 16384])
 def test_model_sizes(device, hidden, tokens):

@@ -100,7 +100,7 @@ def dequantize(
 
 
 def _in_groups(x: Tensor, group_size: int) -> Tensor:
-    return x.unflatten(-1, (x.shape[-1] // group_size, group_size))
+    return torch.unflatten(x, -1, (x.shape[-1] // group_size, group_size))
 
 
 def _zero_dead_rows(x: Tensor, counts: Tensor | None) -> Tensor:

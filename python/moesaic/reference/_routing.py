@@ -54,7 +54,7 @@ def _experts_of_best_groups(
     keys: Tensor, num_groups: int, top_groups: int | None, group_score: str, ties: str
 ) -> Tensor:
     """The experts that may win, in index order."""
-    grouped = keys.unflatten(-1, (num_groups, keys.shape[-1] // num_groups))
+    grouped = torch.unflatten(keys, -1, (num_groups, keys.shape[-1] // num_groups))
     leaders = best_first(grouped)[..., : 2 if group_score == "top2" else 1]
     groups = best_first(grouped.gather(-1, leaders).sum(-1), ties)[..., :top_groups].sort(-1).values
     size = grouped.shape[-1]
