@@ -258,6 +258,23 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate, called):
     assert "balance_loss" in called
 
 
+def test_compiles_as_one_graph_with_our_operations():
+    plain, patched = pair("mixtral")
+    patched.set_experts_implementation("batched_mm")
+    patched.model(batch()["input_ids"])  # transformers installs its output hooks under a lock, once
+    code = []
+
+    def record(graph, inputs):
+        code.append(graph.print_readable(print_output=False))
+        return graph.forward
+
+    inputs = batch()
+    torch.testing.assert_close(
+        torch.compile(patched, backend=record, fullgraph=True)(**inputs).loss, plain(**inputs).loss
+    )
+    assert "_moesaic.route" in code[0] and "_moesaic.loss" in code[0]
+
+
 def test_tuple_outputs():
     plain, patched = pair("mixtral")
     inputs = batch()

@@ -1,6 +1,5 @@
 """A `forward` for each class that is patched, with the original's outputs and dtypes."""
 
-import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ Routed = tuple[Tensor, Tensor, Tensor]
 """(logits, weights, int64 ids). A hook on the router collects the first as `router_logits`."""
 
 _SCORES = {"SqrtSoftplusActivation": "sqrt_softplus", "Sigmoid": "sigmoid"}
+_CAUSAL_LM_FORWARDS: dict[type, Callable[..., Any]] = {}
 
 
 def _gate(router: Module, hidden_states: Tensor) -> Tensor:
@@ -127,7 +127,6 @@ def _balance_loss(
     return moesaic.balance_loss([layer.to(device) for layer in gate_logits], top_k, mask=mask)
 
 
-@functools.cache
 def _with_our_loss(forward: Any) -> Callable[..., Any]:
     """A copy of a causal LM's `forward`, decorators included, whose `load_balancing_loss_func` is ours.
 
@@ -144,8 +143,15 @@ def _with_our_loss(forward: Any) -> Callable[..., Any]:
     return copy
 
 
+def causal_lm_forward(model: Module) -> Callable[..., Any]:
+    """Cached by hand, since torch.compile looks through `functools.cache` and cannot trace the copying."""
+    if type(model) not in _CAUSAL_LM_FORWARDS:
+        _CAUSAL_LM_FORWARDS[type(model)] = _with_our_loss(type(model).forward)
+    return _CAUSAL_LM_FORWARDS[type(model)]
+
+
 def _causal_lm(self: Module, *args: Any, **kwargs: Any) -> Any:
-    return _with_our_loss(type(self).forward)(self, *args, **kwargs)
+    return causal_lm_forward(self)(self, *args, **kwargs)
 
 
 SUPPORTED = ("DeepSeek-V4", "DeepSeek-V3", "Qwen3-MoE", "Mixtral", "ERNIE-4.5-MoE")

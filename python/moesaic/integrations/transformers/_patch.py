@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ._forwards import REPLACEMENTS, SUPPORTED
+from ._forwards import REPLACEMENTS, SUPPORTED, causal_lm_forward
 
 
 class _Patched(functools.partial[Any]):
@@ -57,6 +57,8 @@ def patch(model: nn.Module) -> PatchReport:
             report.skipped.append(name)
             continue
         kind, forward = REPLACEMENTS[known.__name__]
+        if kind == "balance loss":
+            causal_lm_forward(module)  # made now, before a compiler can ask for it
         report._undo_steps.append(_swap(module, forward))
         report.swapped.setdefault(kind, []).append(name)
     if not report.swapped:
