@@ -32,7 +32,7 @@ echo "$report"
 grep -q '^CUDA *on' <<<"$report" || exit
 
 workers=()
-has xdist && workers=(-n 6)
+has xdist && workers=(-n 8)
 OMP_NUM_THREADS=2 step tests -m pytest -q -k cuda "${workers[@]}"
 step bench -m moesaic bench --device cuda --json "$results/bench.json" "${@:3}"
 has transformers && step patched_layers scripts/time_patched_layers.py

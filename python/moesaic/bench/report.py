@@ -93,7 +93,7 @@ def _table(run: Run) -> Table:
     titles, *rows = _grid(run, run.results)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(titles):
-        table.add_column(title, justify="right" if index else "left")
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
         texts = [Text(cell) for cell in row]
         for text in texts:
