@@ -15,7 +15,8 @@ constexpr int64_t kChunkStep = 32;
 // The checked layers of one call.
 class Layers {
  public:
-  Layers(Call& call, std::span<const View> logits, const BalanceOptions& options, bool z) : call_(call) {
+  Layers(Call& call, std::span<const View> logits, const BalanceOptions& options, bool z, int64_t top_k = 1)
+      : call_(call) {
     call.require(!logits.empty(), "logits must hold at least one layer, got none");
     call.check_choice(options.score, "score", Score::SqrtSoftplus);
     call.check_choice(options.scope, "scope", LossScope::Sequence);
@@ -25,6 +26,8 @@ class Layers {
                .z = z,
                .pooled = options.scope == LossScope::Pooled,
                .sequences = 1};
+    call.check_range(top_k, "top_k", 1, smaller(inputs_.experts, kMaxTopK));
+    inputs_.top_k = static_cast<int>(top_k);
     layers_.reserve(logits.size());
     for (const View& layer : logits) add(layer);
     if (options.mask) set_mask(*options.mask);
@@ -35,10 +38,6 @@ class Layers {
         ceil_div(longest_ / larger<int64_t>(inputs_.sequences, 1), inputs_.chunk_rows);
   }
 
-  void set_top_k(int64_t top_k) {
-    call_.check_range(top_k, "top_k", 1, smaller(inputs_.experts, kMaxTopK));
-    inputs_.top_k = static_cast<int>(top_k);
-  }
   Dims statistics_shape() const { return {segments(), inputs_.sums_width()}; }
 
   void sum_into(double* statistics) {
@@ -141,8 +140,7 @@ void whole_loss(Call& call, Layers& layers, const Output& loss, const Output& co
 void balance_loss(const Context& context, std::span<const View> logits, int64_t top_k,
                   const BalanceOptions& options, const Output& loss, const Output& coefficients) {
   Call call(context, "balance_loss");
-  Layers layers(call, logits, options, false);
-  layers.set_top_k(top_k);
+  Layers layers(call, logits, options, false, top_k);
   whole_loss(call, layers, loss, coefficients);
 }
 
@@ -156,8 +154,7 @@ void z_loss(const Context& context, std::span<const View> logits, const std::opt
 void balance_loss_statistics(const Context& context, std::span<const View> logits, int64_t top_k,
                              const BalanceOptions& options, const Output& statistics) {
   Call call(context, "balance_loss");
-  Layers layers(call, logits, options, false);
-  layers.set_top_k(top_k);
+  Layers layers(call, logits, options, false, top_k);
   layers.sum_into(call.output<double>(statistics, "statistics", DType::Float64, layers.statistics_shape()));
 }
 

@@ -1,0 +1,64 @@
+#include "moesaic/routing.h"
+#include "support.h"
+
+namespace moesaic::testing {
+namespace {
+
+// Every code decodes to a value that encodes to it again, and midpoints go to the even neighbour.
+template <class Decode, class Encode>
+void expect_rounds_to_even(uint32_t largest, const Decode& decode, const Encode& encode) {
+  for (uint32_t code = 0; code < largest; ++code) {
+    const float middle = decode(code) / 2 + decode(code + 1) / 2;
+    ASSERT_EQ(encode(decode(code)), code);
+    ASSERT_EQ(encode(middle), code + code % 2);
+    ASSERT_EQ(encode(std::nextafter(middle, 0.F)), code);
+    ASSERT_EQ(encode(std::nextafter(middle, kInfinity)), code + 1);
+  }
+}
+
+TEST(Formats, RoundToNearestEven) {
+  expect_rounds_to_even(0x7e, decode_e4m3<float>, encode_e4m3<float>);
+  expect_rounds_to_even(0x7bff, decode_half<float>, encode_half<float>);
+  expect_rounds_to_even(
+      0x7f7f, [](uint32_t code) { return bit_cast<float>(code << 16); }, encode_bfloat16<float>);
+  EXPECT_EQ(decode_e4m3<float>(0x7e), 448);
+  EXPECT_EQ(decode_e4m3<float>(1), 0x1p-9F);
+  EXPECT_EQ(decode_half<float>(0x7bff), 65504);
+  EXPECT_EQ(encode_half(65520.F), 0x7c00U);
+}
+
+TEST(Call, CopiesWhatItCannotReadInPlace) {
+  const Tensor logits = Tensor::normal(DType::Float32, {5, 7});
+  Tensor columns(DType::Float32, {7, 5});
+  for (int i = 0; i < 35; ++i) columns.data<float>()[i % 7 * 5 + i / 7] = logits.data<float>()[i];
+  const View transposed{columns.view.data, DType::Float32, {}, {5, 7}, {1, 5}};
+  Tensor expected, weights, ids;
+  run([&](const Context& c) { route(c, logits.view, 2, {}, expected.out(), ids.out()); });
+  run([&](const Context& c) { route(c, transposed, 2, {}, weights.out(), ids.out()); });
+  EXPECT_TRUE(weights == expected);
+  EXPECT_THROW(route(Context::cpu(), transposed, 2, {}, weights.out(), ids.out()), std::invalid_argument);
+}
+
+TEST(Call, RefusesAWrongOutputBeforeWritingAny) {
+  const Tensor logits = Tensor::normal(DType::Float32, {5, 7});
+  const Tensor weights(DType::Float32, {5, 2});
+  const Tensor wide_ids(DType::Int64, {5, 2});
+  expect_refused("ids", [&](const Context& c) { route(c, logits.view, 2, {}, weights.view, wide_ids.view); });
+  expect_refused("ids", [&](const Context& c) { route(c, logits.view, 2, {}, weights.view, {}); });
+  EXPECT_TRUE(weights == Tensor(DType::Float32, {5, 2}));
+}
+
+TEST(Call, RefusesBrokenViews) {
+  Tensor weights, ids;
+  const auto refused = [&](const View& logits) {
+    expect_refused("logits", [&](const Context& c) { route(c, logits, 1, {}, weights.out(), ids.out()); });
+  };
+  const float values[4] = {};
+  refused(View::dense(nullptr, DType::Float32, {1, 4}));
+  refused(View::dense(values, DType::Float32, {-1, 4}));
+  refused(View::dense(values, DType::Float32, {1, 4}, Device::cuda()));
+  refused({const_cast<float*>(values), DType::Float32, {}, {1, 4}, {1}});
+}
+
+}  // namespace
+}  // namespace moesaic::testing
