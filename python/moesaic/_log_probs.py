@@ -119,6 +119,7 @@ def _call(
 ) -> tuple[Tensor, ...]:
     arguments = (check.tensor("logits", logits), check.tensor("targets", targets), *options)
     vocab_start = check.optional_integer("vocab_start", vocab_start)
+    shard: tuple[str | None, int, int, int | None]
     if group is not None:
         name = check.process_group("group", group).group_name
         shard = (name, dist.get_rank(group), dist.get_world_size(group), vocab_start)
@@ -200,7 +201,7 @@ def _run_stages(
 
 def _sharded(*arguments: Any) -> list[Tensor]:
     *common, name, rank, ranks, vocab_start = arguments
-    group = dist.distributed_c10d._resolve_process_group(name)
+    group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
     return _run_chunks((*common, rank, ranks, vocab_start), partial(_collective, group))
 
 

@@ -128,6 +128,21 @@ struct ExpertTeam {
   }
 };
 
+// A router kernel is so short that testing its options costs as much as its work. So the usual rows, which
+// are whole and fill a whole warp, get builds in which those tests are constants. The arithmetic is the same.
+struct AnyRows {
+  static constexpr bool kKnown = false;
+};
+template <DType kType>
+struct UsualRows {
+  static constexpr bool kKnown = true;
+  static constexpr DType kDType = kType;
+};
+
+template <class Team>
+inline constexpr bool kHasUsualBuild =
+    Team::kLanes == kWarp&& Team::kPerLane % 4 == 0 && Team::kPerLane <= 12;
+
 // Calls `body` with the team for that many experts. Short rows share a warp.
 template <class Body>
 void with_expert_team(int experts, const Body& body) {

@@ -51,10 +51,11 @@ struct LossInputs {
     return {layer, pooled ? 0 : first_layer * sequences + sequence, begin,
             smaller(begin + chunk_rows, start + length)};
   }
-  MOESAIC_SHARED float inverse_sum(float sum) const {
-    return Math<float>::reciprocal(score == Score::Softmax ? sum : sum + kScoreSumFloor);
-  }
 };
+
+MOESAIC_SHARED float inverse_score_sum(Score score, float sum) {
+  return Math<float>::reciprocal(score == Score::Softmax ? sum : sum + kScoreSumFloor);
+}
 
 struct LossPartialsTask {
   LossInputs inputs;

@@ -23,7 +23,7 @@ struct Row {
 };
 
 void add_balance_terms(const LossInputs& inputs, const Row& row, float weight, float* sums) {
-  const Floats share = splat(weight * inputs.inverse_sum(row.sum));
+  const Floats share = splat(weight * inverse_score_sum(inputs.score, row.sum));
   for_each_vector(inputs.experts, [&](int64_t e, int count) {
     store(sums + e, fma(load(row.scores + e), share, load(sums + e, count)), count);
   });
@@ -36,7 +36,7 @@ void add_balance_terms(const LossInputs& inputs, const Row& row, float weight, f
 
 // Overwrites the row's scores with its gradient.
 void differentiate(const LossInputs& inputs, Row& row, const float* coefficients, float weight) {
-  const float inverse = inputs.inverse_sum(row.sum);
+  const float inverse = inverse_score_sum(inputs.score, row.sum);
   const auto slopes = [&](int64_t e, int count) {
     return inputs.z ? splat(2 * row.logsumexp() * coefficients[0]) : load(coefficients + e, count);
   };

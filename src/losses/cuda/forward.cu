@@ -6,19 +6,19 @@ namespace {
 using namespace cuda;
 
 template <class Team>
-__device__ __forceinline__ void count_picks(const LossInputs& inputs, const typename Team::Floats& logits,
+__device__ __forceinline__ void count_picks(int top_k, DType dtype, const typename Team::Floats& logits,
                                             float weight, typename Team::Floats& picks) {
   typename Team::Keys keys;
   Team::each([&](int j) { keys[j] = Team::tagged(ordered_key(logits[j]), j, Team::kIndexMask); });
   uint32_t bound = 0;
 #pragma unroll 4
-  for (int r = 0; r < inputs.top_k; ++r) bound = Team::next_below(keys, bound);
+  for (int r = 0; r < top_k; ++r) bound = Team::next_below(keys, bound);
   // Only float32 loses bits to the tag, and only the last pick against the first loser matters.
-  if (inputs.dtype == DType::Float32 &&
+  if (dtype == DType::Float32 &&
       __any_sync(kAllLanes, weight != 0 && Team::may_tie(bound, Team::next_below(keys, bound)))) {
     Team::each([&](int j) { keys[j] = ranking_key(logits[j]); });
 #pragma unroll 1
-    for (int r = 0; r < inputs.top_k; ++r) Team::pop_best(keys, Team::kIndexMask);
+    for (int r = 0; r < top_k; ++r) Team::pop_best(keys, Team::kIndexMask);
     Team::each([&](int j) { keys[j] = keys[j] == 0; });
     bound = 1;
   }
@@ -55,44 +55,45 @@ __device__ __forceinline__ void sum_over_teams(typename Team::Floats& values, in
   }
 }
 
-template <class Team>
+template <class Team, class Known>
 __global__ void __launch_bounds__(kLossThreads)
     partials_kernel(const __grid_constant__ LossPartialsTask task, bool whole) {
   await_inputs();
   const LossInputs& inputs = task.inputs;
+  const RowOptions options = RowOptions::of<Team, Known>(inputs, whole);
   typename Team::Floats probabilities = {};
   typename Team::Floats picks = {};
   float squares = 0;
   float rows = 0;
   for_each_row<Team>(
-      inputs, inputs.chunk(blockIdx.x), whole,
+      inputs, inputs.chunk(blockIdx.x), options,
       [&](int64_t, float weight, const typename Team::Floats& logits) {
         if (Team::kLanes == kWarp && weight == 0) return;
         rows += weight;
         typename Team::Floats scores;
         const float top = Team::top(logits);
-        Team::score(inputs.score, logits, top, scores);
+        Team::score(options.score, logits, top, scores);
         const float sum = Team::sum(scores);
-        if (inputs.z) {
+        if (options.z) {
           const float logsumexp = top + logf(sum);
           squares = fmaf(weight * logsumexp, logsumexp, squares);
           return;
         }
-        const float share = weight * inputs.inverse_sum(sum);
+        const float share = weight * inverse_score_sum(options.score, sum);
         Team::each([&](int j) { probabilities[j] = fmaf(scores[j], share, probabilities[j]); });
-        count_picks<Team>(inputs, logits, weight, picks);
+        count_picks<Team>(inputs.top_k, options.dtype, logits, weight, picks);
       });
 
   float* sums = task.partials + int64_t{blockIdx.x} * inputs.sums_width();
   rows = reduce_block(Team::lane() == 0 ? rows : 0, Sum{});
   if (threadIdx.x == 0) sums[inputs.sums_width() - 1] = rows;
-  if (inputs.z) {
+  if (options.z) {
     squares = reduce_block(Team::lane() == 0 ? squares : 0, Sum{});
     if (threadIdx.x == 0) sums[0] = squares;
     return;
   }
-  sum_over_teams<Team>(probabilities, inputs.experts, sums);
-  sum_over_teams<Team>(picks, inputs.experts, sums + inputs.experts);
+  sum_over_teams<Team>(probabilities, options.experts, sums);
+  sum_over_teams<Team>(picks, options.experts, sums + options.experts);
 }
 
 __global__ void __launch_bounds__(kMostThreads) finish_kernel(const __grid_constant__ LossFinishTask task) {
@@ -113,9 +114,9 @@ __global__ void __launch_bounds__(kMostThreads) finish_kernel(const __grid_const
 
 template <>
 void LossPartialsTask::run<Backend::Cuda>(const Context& context) const {
-  with_expert_team(inputs.experts, [&](auto team) {
-    using Team = decltype(team);
-    launch(context, partials_kernel<Team>, {inputs.chunks(), kLossThreads}, *this, all_whole<Team>(inputs));
+  with_loss_build(inputs, true, [&](auto team, auto known, bool whole) {
+    launch(context, partials_kernel<decltype(team), decltype(known)>, {inputs.chunks(), kLossThreads}, *this,
+           whole);
   });
 }
 

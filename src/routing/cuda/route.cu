@@ -100,24 +100,24 @@ __device__ __forceinline__ Picks<Team> select(const RouteTask& task, typename Te
   Team::each([&](int j) { tagged[j] = Team::tagged(keys[j], j, flip); });
   Picks<Team> picks;
   uint32_t bound = 0;
-  uint32_t closest = ~0U;  // the fewest differing bits between neighbours in the order
+  bool near_tie = false;
   picks.each(top_k, [&](int slot) {
     const int rounds = min(Team::kLanes, top_k - slot * Team::kLanes);
+    const uint32_t before_slot = bound;
     uint32_t own = 0;
-#pragma unroll 2
+#pragma unroll 4
     for (int r = 0; r < rounds; ++r) {
-      const uint32_t winner = Team::next_below(tagged, bound);
-      closest = min(closest, winner ^ bound);
-      bound = winner;
-      if (r == Team::lane()) own = winner;
+      bound = Team::next_below(tagged, bound);
+      if (r == Team::lane()) own = bound;
     }
+    const uint32_t neighbour = __shfl_up_sync(kAllLanes, own, 1);
+    near_tie |= Team::lane() < rounds && Team::may_tie(own, Team::lane() == 0 ? before_slot : neighbour);
     picks.ids[slot] = (own & Team::kIndexMask) ^ flip;
   });
   // The keys of 16-bit logits lose nothing to the tag, short of NaN meeting the padding.
   const bool lossless = task.ranks_by_logit() && task.gate.dtype != DType::Float32;
-  const bool doubtful =
-      lossless ? bound <= Team::kIndexMask
-               : closest <= Team::kIndexMask || Team::may_tie(bound, Team::next_below(tagged, bound));
+  const bool doubtful = lossless ? bound <= Team::kIndexMask
+                                 : Team::may_tie(bound, Team::next_below(tagged, bound)) || near_tie;
   if (!__any_sync(kAllLanes, doubtful)) return picks;
 
   picks.each(top_k, [&](int slot) {
@@ -154,9 +154,16 @@ __device__ __forceinline__ void weigh(const RouteTask& task, int64_t token, cons
   });
 }
 
-template <class Team>
-__global__ void __launch_bounds__(kThreads)
-    route_kernel(const __grid_constant__ RouteTask task, const RouteShape shape) {
+template <class Team, class Known>
+__global__ void __launch_bounds__(kThreads) route_kernel(RouteTask task, RouteShape shape) {
+  if constexpr (Known::kKnown) {
+    task.gate.dtype = Known::kDType;
+    task.gate.experts = Team::kCapacity;
+    task.gate.logits.inner_sizes[0] = 0;
+    task.given_ids = task.mask = {};
+    shape.whole = true;
+    __builtin_assume(task.gate.top_k <= kWarp);
+  }
   const Gate& gate = task.gate;
   const int64_t token = int64_t{blockIdx.x} * (kThreads / Team::kLanes) + threadIdx.x / Team::kLanes;
   const int64_t source = min(token, gate.tokens - 1);  // spare teams keep their warp's shuffles whole
@@ -197,7 +204,7 @@ __global__ void __launch_bounds__(kThreads)
     if (shape.lanes_per_group > 0) {
       if (!lane_group_survives<Team>(task, shape.lanes_per_group, keys))
         Team::each([&](int j) { keys[j] = 0; });
-    } else if (task.groups > 1) {
+    } else if (!Known::kKnown && task.groups > 1) {
       drop_weak_groups<Team>(task, keys);
     }
     picks = select<Team>(task, keys);
@@ -227,8 +234,15 @@ void RouteTask::run<Backend::Cuda>(const Context& context) const {
                            on_lanes ? static_cast<int>(group_size / Team::kPerLane) : 0};
     const size_t shared_bytes =
         groups > 1 && !on_lanes ? kThreads * Team::kPerLane * (sizeof(uint32_t) + 1) : 0;
-    launch(context, route_kernel<Team>,
-           {ceil_div(gate.tokens, kThreads / Team::kLanes), kThreads, shared_bytes}, *this, shape);
+    auto kernel = route_kernel<Team, AnyRows>;
+    if constexpr (kHasUsualBuild<Team>) {
+      const bool usual = shape.whole && gate.experts == Team::kCapacity && gate.logits.inner_sizes[0] == 0 &&
+                         !given_ids && !mask && gate.top_k <= kWarp && shared_bytes == 0;
+      if (usual && gate.dtype == DType::Float32) kernel = route_kernel<Team, UsualRows<DType::Float32>>;
+      if (usual && gate.dtype == DType::BFloat16) kernel = route_kernel<Team, UsualRows<DType::BFloat16>>;
+    }
+    launch(context, kernel, {ceil_div(gate.tokens, kThreads / Team::kLanes), kThreads, shared_bytes}, *this,
+           shape);
   });
 }
 
