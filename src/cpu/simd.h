@@ -38,6 +38,7 @@ MOESAIC_SHARED Floats splat(float value) { return value - Floats{}; }
 MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 MOESAIC_SHARED Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
+MOESAIC_SHARED Floats gather(const float* table, Bits i) { return _mm512_i32gather_ps(__m512i(i), table, 4); }
 MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
 MOESAIC_SHARED Shorts narrow(Bits x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
 MOESAIC_SHARED Bytes low_bytes(Bits x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
@@ -47,6 +48,7 @@ MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM
 MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MOESAIC_SHARED Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps(__m256(condition)); }
+MOESAIC_SHARED Floats gather(const float* table, Bits i) { return _mm256_i32gather_ps(table, __m256i(i), 4); }
 MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 MOESAIC_SHARED Shorts narrow(Bits x) {
   return Shorts(
@@ -65,6 +67,9 @@ MOESAIC_SHARED Floats square_root(Floats x) {
 }
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) {
   return (condition[0] & 1) | (condition[1] & 2) | (condition[2] & 4) | (condition[3] & 8);
+}
+MOESAIC_SHARED Floats gather(const float* table, Bits i) {
+  return Floats{table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
 }
 MOESAIC_SHARED Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
 MOESAIC_SHARED Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }

@@ -8,18 +8,57 @@ using namespace cpu;
 
 constexpr int kLargestGroup = 256;
 
+// The rounded SiLU of every 16-bit value. Real gates use a few KiB of it, and a lookup beats the exponential.
 template <class T>
-MOESAIC_SHARED Floats activate(const Activation& activation, const T* gate_at, int64_t width, float weight,
-                               int count = kLanes) {
-  Floats gate = load(gate_at, count);
-  Floats up = load(gate_at + width, count);
-  if (activation.is_limited()) {
-    gate = activation.capped_gate(gate);
-    up = activation.capped_up(up);
+struct SiluTable {
+  float values[1 << 16];
+
+  SiluTable() {
+    for (uint32_t first = 0; first < 1 << 16; first += kLanes) {
+      T gates[kLanes];
+      store_lanes(gates, narrow(Bits(lane_indices()) + first));
+      store(values + first, rounded<T>(silu(load(gates))));
+    }
   }
-  const Floats product = rounded<T>(rounded<T>(silu(gate)) * up);
-  return activation.weights ? rounded<T>(product * weight) : product;
-}
+};
+
+// SwiGLU along one row.
+template <class T>
+class Activator {
+ public:
+  Activator(const Activation& activation, const T* row, int64_t width, int64_t index)
+      : activation_(activation),
+        gate_(row),
+        up_(row + width),
+        weight_(activation.weights.number_or(index, 1.F)) {
+    if constexpr (sizeof(T) == 2) {
+      static const SiluTable<T> table;
+      table_ = table.values;
+    }
+  }
+
+  MOESAIC_SHARED Floats at(int64_t column, int count = kLanes) const {
+    Floats up = load(up_ + column, count);
+    T capped[kLanes];
+    const T* gate = gate_ + column;
+    if (activation_.is_limited()) {
+      up = activation_.capped_up(up);
+      store(capped, activation_.capped_gate(load(gate, count)));
+      gate = capped;
+    }
+    const Floats activated =
+        sizeof(T) == 2 ? gather(table_, widen(load_lanes<Shorts>(gate, count))) : silu(load(gate, count));
+    const Floats product = rounded<T>(activated * up);
+    return activation_.weights ? rounded<T>(product * weight_) : product;
+  }
+
+ private:
+  Activation activation_;
+  const T* gate_;
+  const T* up_;
+  float weight_;
+  const float* table_ = nullptr;
+};
 
 MOESAIC_SHARED Bits encode(const Encoding& encoding, Floats scaled) {
   if (!encoding.int8) return encode_e4m3(scaled);
@@ -31,15 +70,14 @@ MOESAIC_SHARED Bits encode(const Encoding& encoding, Floats scaled) {
 template <class T>
 void quantize_row(const QuantizeTask task, int64_t row) {
   const T* x = task.x.at<T>(row);
-  const float weight = task.activation.weights.number_or(row, 1.F);
+  const Activator<T> activator(task.activation, x, task.fused ? task.width : 0, row);
   const int64_t size = int64_t{1} << task.group_shift;
   const int64_t expert = row / task.live.capacity;
   for (int group = 0; group < task.scales.groups; ++group, x += size) {
     Floats values[kLargestGroup / kLanes];
     Ints largest{};  // as integers, NaN ranks above infinity
     for (int64_t v = 0; v < size / kLanes; ++v) {
-      values[v] =
-          task.fused ? activate(task.activation, x + v * kLanes, task.width, weight) : load(x + v * kLanes);
+      values[v] = task.fused ? activator.at(group * size + v * kLanes) : load(x + v * kLanes);
       largest = larger(largest, Ints(magnitude(values[v])));
     }
     const GroupScale scale = task.encoding.scale_for(bit_cast<float>(max_lane(largest)));
@@ -54,11 +92,8 @@ void quantize_row(const QuantizeTask task, int64_t row) {
 
 template <class T>
 void swiglu_row(const SwigluTask& task, int64_t row, T* y) {
-  const T* x = task.x.at<T>(row);
-  const float weight = task.activation.weights.number_or(row, 1.F);
-  for_each_vector(task.width, [&](int64_t i, int count) {
-    store(y + i, activate(task.activation, x + i, task.width, weight, count), count);
-  });
+  const Activator<T> activator(task.activation, task.x.at<T>(row), task.width, row);
+  for_each_vector(task.width, [&](int64_t i, int count) { store(y + i, activator.at(i, count), count); });
 }
 
 // Returns the gradient of the row's weight.
