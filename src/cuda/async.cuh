@@ -22,9 +22,11 @@ __device__ __forceinline__ uint64_t cache_policy() {
 // Copies 16 bytes past L1, or writes 16 zeros if `present` is false.
 template <Reuse kReuse>
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool present = true) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(present ? 16 : 0), "l"(cache_policy<kReuse>())
+  // The mask changes no address. It keeps ptxas 13.0 from moving a term of it to a uniform register, which
+  // together with a cache hint it encodes wrongly (as desc[UR1], an odd register for a pair).
+  const uint32_t address = static_cast<uint32_t>(__cvta_generic_to_shared(shared)) & 0xfffff0U;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(global),
+               "r"(present ? 16 : 0), "l"(cache_policy<kReuse>())
                : "memory");
 }
 

@@ -20,10 +20,19 @@ struct WorkerMemory {
     uint32_t bins[2][kBinWords][kWarp];  // low and high halves, with a column per lane against bank conflicts
   };
   uint32_t list[kListCapacity];
-  int listed;
+  uint32_t listed;
   int first_bin;
   int last_bin;
 };
+
+// In a function that is not inlined, atomicAdd would not know that this is shared memory, and be slower.
+__device__ __forceinline__ uint32_t add_shared(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.shared.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(counter))), "r"(amount));
+  return before;
+}
 
 struct ListedKeys {
   const uint32_t* keys;
@@ -123,7 +132,7 @@ class BlockWorker {
     const ListedKeys near_edge = list();
     lead([&] { memory_.listed = 0; });
     const auto append = [&](float, uint32_t key) {
-      if (key > edge) store_key(best, format, atomicAdd(&memory_.listed, 1), key);
+      if (key > edge) store_key(best, format, add_shared(&memory_.listed, 1), key);
     };
     if (!listed) return row().template for_each<1>(append);
     for (int i = threadIdx.x; i < near_edge.size(); i += blockDim.x) append(0, near_edge[i].key);
@@ -161,7 +170,9 @@ class BlockWorker {
   __device__ __forceinline__ RowStream<T> row() const {
     return {task_.vocabulary.logits.at<T>(token_), task_.vocabulary.columns};
   }
-  __device__ __forceinline__ ListedKeys list() const { return {memory_.list, memory_.listed}; }
+  __device__ __forceinline__ ListedKeys list() const {
+    return {memory_.list, static_cast<int>(memory_.listed)};
+  }
 
   __device__ __forceinline__ void sweep_all(const SweepPlan& plan, bool listed) {
     run_sweeps(*this, task_, {Sweep::Extent}, plan,
@@ -196,13 +207,13 @@ class BlockWorker {
       if (!filter.has_prefix(key) || logit < filter.lowest) return;
       const int bin = filter.bin(key);
       if (counts) {
-        atomicAdd(&bins[bin % 2][bin / 2][lane], count);
+        add_shared(&bins[bin % 2][bin / 2][lane], count);
         return;
       }
       // Shared memory has no 64-bit add, so the thread that overflows the low half carries.
       const uint64_t mass = count * to_mass(Math<float>::exp2(filter.tempering.exponent(logit)));
-      const uint32_t before = atomicAdd(&bins[0][bin][lane], static_cast<uint32_t>(mass));
-      atomicAdd(&bins[1][bin][lane], static_cast<uint32_t>((mass + before) >> 32));
+      const uint32_t before = add_shared(&bins[0][bin][lane], static_cast<uint32_t>(mass));
+      add_shared(&bins[1][bin][lane], static_cast<uint32_t>((mass + before) >> 32));
     });
     for_each(kBinWords, [&](int word) {
       uint64_t sum = 0;
@@ -248,9 +259,10 @@ class BlockWorker {
     const float guess = block_top(top);
     const float slope = -fminf(selection.tempering.rate, 1e6F) * CoarseScale::kBinsPerBit;
     const CoarseScale scale{slope, Memory::kCoarseBins / 2 - (fabsf(guess) < 1e20F ? guess * slope : 0)};
+    uint32_t* coarse = memory_.coarse;
     logits.for_each([&](float logit, uint32_t) {
       top = MaxKeepingNaN{}(top, logit);
-      atomicAdd(&memory_.coarse[scale.bin(logit)], 1U);
+      add_shared(&coarse[scale.bin(logit)], 1U);
     });
     top = block_top(top);
     lead([&] {
@@ -320,7 +332,7 @@ class BlockWorker {
         return;
       }
       near += mass;
-      const int slot = atomicAdd(&memory_.listed, 1);
+      const int slot = add_shared(&memory_.listed, 1);
       if (slot < kListCapacity) memory_.list[slot] = key;
     });
     __syncthreads();
