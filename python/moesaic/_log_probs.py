@@ -40,10 +40,10 @@ def log_probs(
 ) -> Tensor:
     """The fp32 log-probability of each target under the distribution that a sampler would draw from.
 
-    Logits [..., V] are divided by `temperature` and filtered by `top_k`, `top_p` and `min_p`, in that order; each
-    may be a tensor shaped like `targets`. `kept` [..., K] replays a sampler's set instead. A target outside the
-    set gives -inf, unless `keep_target`. With `group`, each rank holds a run of the vocabulary and gets the same
-    bits as one rank would. Differentiable in logits, with the kept set held constant.
+    Logits [..., V] are divided by `temperature` and filtered by `top_k`, `top_p` and `min_p`, in that order;
+    each may be a tensor shaped like `targets`. `kept` [..., K] replays a sampler's set instead. A target
+    outside the set gives -inf, unless `keep_target`. With `group`, each rank holds a run of the vocabulary
+    and gets the same bits as one rank would. Differentiable in logits, with the kept set held constant.
     """
     options = _options(
         top_k, top_p, min_p, temperature, ties, kept, keep_target, ignore_index, vocab_size, None
@@ -183,7 +183,7 @@ def _run_chunks(arguments: tuple[Any, ...], exchange: _Exchange) -> list[Tensor]
                 )
             chunks.append(outputs)
         except ValueError as error:
-            # A bad value shows in a chunk's last stage. The other ranks may not have it, and expect us for the rest.
+            # A bad value shows in a chunk's last stage. Ranks without it expect us for the other chunks.
             failure = failure or error
     if failure:
         raise failure
@@ -195,7 +195,7 @@ def _run_chunks(arguments: tuple[Any, ...], exchange: _Exchange) -> list[Tensor]
 def _run_stages(
     logits: Tensor, targets: Tensor, exchange: _Exchange, rank: int, ranks: int, **options: Any
 ) -> Tensor:
-    """One rank's forward pass with the caller's collectives, for timing its kernels and counting its traffic."""
+    """One rank's forward pass with the caller's collectives, to time its kernels and count its bytes."""
     return _run_chunks((logits, targets, *_options(**options), False, rank, ranks, None), exchange)[0]
 
 

@@ -23,11 +23,12 @@ def balance_loss(
     group: dist.ProcessGroup | None = None,
     share: bool = False,
 ) -> Tensor:
-    """The load-balancing loss, as an fp32 scalar: E * sum over experts of (share of picks) * (mean probability).
+    """The balance loss, an fp32 scalar: E * sum over experts of (share of picks) * (mean probability).
 
-    `logits` is one tensor [..., E] or one per layer. Perfect balance gives `top_k`. `scope` says over which rows
-    the shares are taken: all layers' ("pooled"), each "layer", or each "sequence" of each layer. `mask` weighs
-    the tokens. The ranks of `group` hold different tokens; each gets the whole loss, or with `share` its part.
+    `logits` is one tensor [..., E] or one per layer. Perfect balance gives `top_k`. `scope` says over which
+    rows the shares are taken: all layers' ("pooled"), each "layer", or each "sequence" of each layer. `mask`
+    weighs the tokens. The ranks of `group` hold different tokens; each gets the whole loss, or with `share`
+    its part.
     """
     top_k = check.integer("top_k", top_k)
     return _loss(

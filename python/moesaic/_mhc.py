@@ -29,8 +29,9 @@ def mhc_pre(
 ) -> tuple[Tensor, ...]:
     """Collapses the streams into a sublayer's input. Returns (layer_input, post, comb), for `mhc_post`.
 
-    `fn` is [2n + n*n, n*H], `scale` [3] and `base` [2n + n*n]. `norm_weight` adds an RMSNorm on the layer input.
-    In the shifted form, `pre` [..., n] does the collapsing, and `return_pre` appends this call's own weights.
+    `fn` is [2n + n*n, n*H], `scale` [3] and `base` [2n + n*n]. `norm_weight` adds an RMSNorm on the layer
+    input. In the shifted form, `pre` [..., n] does the collapsing, and `return_pre` appends this call's own
+    weights.
     """
     inputs = _inputs(residual, fn, scale, base, norm_weight, pre, rms_eps, hc_eps, sinkhorn_iters, norm_eps)
     check.flag("return_pre", return_pre)

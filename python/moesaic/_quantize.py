@@ -28,11 +28,11 @@ def quantize(
     rounding: str = "nearest",
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Quantizes each run of `group_size` values in a row. Returns the codes, shaped like `x`, and their scales.
+    """Quantizes each run of `group_size` values in a row. Returns codes shaped like `x`, and scales.
 
-    `scale_layout` is "row", "column", "tma" or "packed". `pow2` rounds scales up to a power of two. With `counts`
-    [E] and x of shape [E, T, width], only each expert's first rows are read and written. A group with NaN or
-    infinity gets a NaN scale and zero codes. Not differentiable: the results never require grad.
+    `scale_layout` is "row", "column", "tma" or "packed". `pow2` rounds scales up to a power of two. With
+    `counts` [E] and x of shape [E, T, width], only each expert's first rows are read and written. A group
+    with NaN or infinity gets a NaN scale and zero codes. Not differentiable: the results never require grad.
     """
     inputs = _swiglu_inputs(x, None, None, counts)
     return _quantize(inputs, False, group_size, dtype, scale_layout, pow2, eps, rounding, out)

@@ -40,9 +40,10 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Picks each token's experts. Returns fp32 weights and int32 ids, both [..., top_k], best first.
 
-    Experts rank by `score` plus `bias`, within the `top_groups` best of `num_groups` groups. The weights are the
-    winners' scores without the bias, divided by their sum if `renormalize`, times `scale`. Given `ids` are
-    weighed instead of selected. A token whose `mask` is zero gets ids -1 and weights 0. Differentiable in logits.
+    Experts rank by `score` plus `bias`, within the `top_groups` best of `num_groups` groups. The weights are
+    the winners' scores without the bias, divided by their sum if `renormalize`, times `scale`. Given `ids`
+    are weighed instead of selected. A token whose `mask` is zero gets ids -1 and weights 0. Differentiable in
+    logits.
     """
     arguments = (
         check.tensor("logits", logits),
@@ -63,7 +64,7 @@ def route(
 
 
 def plan_dispatch(ids: Tensor, num_experts: int, *, align: int = 1) -> DispatchPlan:
-    """Sorts the picks in `ids` [..., k] by expert, then token. Each expert starts at a multiple of `align`."""
+    """Sorts the picks in `ids` [..., k] by expert, then token. Experts start at multiples of `align`."""
     return DispatchPlan(
         *ops.plan_dispatch.default(
             check.tensor("ids", ids), check.integer("num_experts", num_experts), check.integer("align", align)
@@ -72,7 +73,7 @@ def plan_dispatch(ids: Tensor, num_experts: int, *, align: int = 1) -> DispatchP
 
 
 def dispatch(x: Tensor, plan: DispatchPlan) -> Tensor:
-    """Copies each token of `x` [..., H], of any dtype, to its rows of the result [R, H]. Unused rows are zero."""
+    """Copies each token of `x` [..., H], of any dtype, to its rows of [R, H]. Unused rows are zero."""
     arguments = (check.tensor("x", x), *_placement(plan))
     rows: Tensor = _Dispatch.apply(*arguments) if check.needs_grad(x) else ops.dispatch.default(*arguments)[0]
     return rows

@@ -60,19 +60,6 @@ __device__ __forceinline__ void mma_bfloat16(float (&c)[4], const uint32_t (&a)[
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The same for a of 16 x 8 and b of 8 x 8 tf32.
-__device__ __forceinline__ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// The tensor cores drop the low bits, so adding half of them first rounds.
-__device__ __forceinline__ uint32_t to_tf32(float value) {
-  return value != value ? 0x7fc00000U : __float_as_uint(value) + 0x1000U;
-}
-
 // Transposes the 8 x 8 matrix of 16-bit values that a warp holds, a pair to a lane.
 __device__ __forceinline__ uint32_t transpose_8x8(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

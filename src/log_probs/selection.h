@@ -176,29 +176,47 @@ struct Selection {
   }
 
   MOESAIC_SHARED void absorb_digit(Sweep sweep, const uint64_t* words) {
-    const auto logit_in = [&](int bin) { return format.value(prefix << sweep.bits | bin); };
-    const auto amount_in = [&](int bin) -> uint64_t {
-      if (!sweep.adds_counts()) return words[bin];
-      const uint32_t count = count_in(words, bin);
-      return sweep.kind == Sweep::TopK || count == 0 ? count : count * mass_of(logit_in(bin));
-    };
-    int bin = (1 << sweep.bits) - 1;
+    const uint32_t first_key = prefix << sweep.bits;
+    const bool by_mass = sweep.kind == Sweep::TopP;
+    if (!sweep.adds_counts()) {
+      descend(sweep, [&](int bin) { return words[bin]; });
+    } else if (by_mass) {
+      descend(sweep, [&](int bin) -> uint64_t {
+        const uint32_t count = count_in(words, bin);
+        return count == 0 ? 0 : count * mass_of(format.value(first_key | bin));
+      });
+    } else {
+      descend(sweep, [&](int bin) -> uint64_t { return count_in(words, bin); });
+    }
+    if (sweep.shift > 0) return;
+    const uint32_t count = count_in(words, static_cast<int>(prefix - first_key));
+    if (by_mass) return set_top_p_edge(format.value(prefix), count, above, goal);
+    set_top_k_edge(format.value(prefix), count, static_cast<uint32_t>(goal));
+  }
+
+  // Appends the digit in which the goal is reached. One thread does this while a block waits, so the loops
+  // have no early exit and write nothing, which lets their loads overlap.
+  template <class AmountIn>
+  MOESAIC_SHARED void descend(Sweep sweep, const AmountIn& amount_in) {
+    const int bins = 1 << sweep.bits;
+    uint64_t wanted = goal;
     if (is_first_digit(sweep)) {
       uint64_t seen = 0;
-      for (int i = 0; i <= bin; ++i) seen += amount_in(i);
-      goal = sweep.kind == Sweep::TopK ? smaller<uint64_t>(top_k, seen) : top_p_goal(seen + outside) - above;
+      for (int bin = 0; bin < bins; ++bin) seen += amount_in(bin);
+      wanted =
+          sweep.kind == Sweep::TopK ? smaller<uint64_t>(top_k, seen) : top_p_goal(seen + outside) - above;
     }
-    for (; bin > 0; --bin) {
-      const uint64_t amount = amount_in(bin);
-      if (amount >= goal) break;
-      goal -= amount;
-      if (sweep.kind == Sweep::TopP) above += amount;
+    uint64_t through = 0;
+    uint64_t passed = 0;
+    int digit = bins - 1;
+    for (int bin = bins - 1; bin > 0; --bin) {
+      through += amount_in(bin);
+      passed = through < wanted ? through : passed;
+      digit = through < wanted ? bin - 1 : digit;
     }
-    if (sweep.shift == 0 && sweep.kind == Sweep::TopK)
-      set_top_k_edge(logit_in(bin), count_in(words, bin), static_cast<uint32_t>(goal));
-    if (sweep.shift == 0 && sweep.kind == Sweep::TopP)
-      set_top_p_edge(logit_in(bin), count_in(words, bin), above, goal);
-    prefix = prefix << sweep.bits | bin;
+    goal = wanted - passed;
+    if (sweep.kind == Sweep::TopP) above += passed;
+    prefix = prefix << sweep.bits | digit;
   }
 
   // Goes by way of the excess over the best logit's mass, which keeps the digits of a probability near 1.

@@ -156,7 +156,9 @@ struct RowGradient {
     template <class F>
     MOESAIC_SHARED F at(F logit) const {
       const F log_p = tempering.exponent(logit) - log_sum;
-      return Math<F>::exp2(log_p) * Math<F>::fma(log_p, Math<F>::splat(slope), Math<F>::splat(offset));
+      const F factor = Math<F>::fma(log_p, Math<F>::splat(slope), Math<F>::splat(offset));
+      // Adding 0 turns -0 into 0, so it makes no difference whether a weightless logit counts as kept.
+      return Math<F>::fma(Math<F>::exp2(log_p), factor, F{});
     }
   };
   Term kept{};

@@ -130,8 +130,11 @@ struct MhcPreTask {
   // CUDA only. The columns are cut into slices, whose sums are added in order.
   int slice_width;
   int slices;
-  float* partials;     // [tokens, slices, sums_width]
-  uint32_t* arrivals;  // per tile, the slices that are done
+  float* partials;  // [tokens, slices, sums_width]
+  uint32_t*
+      progress;  // the tokens that the collapse is done with, then per tile the slices that are projected
+
+  MOESAIC_SHARED uint32_t* arrivals(int64_t tile) const { return progress + 1 + tile; }
 
   template <Backend>
   void run(const Context& context) const;
@@ -169,46 +172,61 @@ struct MhcPreBackwardTask {
                                         : grad_layer_input.at<T>(token);
   }
 
+  // Reads everything before it writes anything: a load cannot pass a store that might alias it, and one
+  // thread waiting for each load in turn took most of this step's time.
   template <int N>
   MOESAIC_SHARED void backward_gates(int64_t token) const {
+    constexpr int kMost = StreamCount<N>::kMost;
     const int n = StreamCount<N>{gates.streams}();
     const float* sums = saved + token * gates.sums_width();
-    float* own_terms = terms + token * terms_width();
-    float* own_gate_terms = gate_terms + token * (gates.rows + 3);
     const float inverse_rms = gates.inverse_rms(sums[gates.rows]);
-    float grad_scale[3] = {};
-    const auto emit = [&](int part, int row, float grad_logit) {
-      own_gate_terms[row] = grad_logit;
-      own_terms[row] = grad_logit * gates.scale[part] * inverse_rms;
-      grad_scale[part] += grad_logit * (sums[row] * inverse_rms);
-    };
-    const auto sigmoid_slope = [&](int row) {
-      return sigmoid(gates.logit(sums, row)) * sigmoid(-gates.logit(sums, row));
-    };
     const auto incoming = [&](const float* grads, int width, int i) {
       return grads != nullptr ? grads[token * width + i] : 0;
     };
+    const auto slope = [&](int row) {
+      return sigmoid(gates.logit(sums, row)) * sigmoid(-gates.logit(sums, row));
+    };
+    const Sinkhorn<N> sinkhorn(n, gates.hc_eps, gates.sinkhorn_iters);
+    float weights[kMost];
+    float grad_pre_logits[kMost];
+    float grad_post_logits[kMost] = {};
+    typename Sinkhorn<N>::Matrix grad_comb_logits = {};
     for (int i = 0; i < n; ++i) {
-      own_terms[gates.rows + i] = gates.collapse_weight(token, sums, i);
-      const float grad_own_pre =
-          incoming(grad_pre, n, i) + incoming(gates.given_pre == nullptr ? grad_collapse : nullptr, n, i);
-      emit(0, i, grad_own_pre * sigmoid_slope(i));
+      weights[i] = gates.collapse_weight(token, sums, i);
+      grad_pre_logits[i] = slope(i) * (incoming(grad_pre, n, i) +
+                                       incoming(gates.given_pre == nullptr ? grad_collapse : nullptr, n, i));
     }
-    float grad_inverse_rms = grad_scale[0] * gates.scale[0];
     if (!gates.is_head()) {
-      for (int i = 0; i < n; ++i) emit(1, n + i, 2 * incoming(grad_post, n, i) * sigmoid_slope(n + i));
-      const Sinkhorn<N> sinkhorn(n, gates.hc_eps, gates.sinkhorn_iters);
+      for (int i = 0; i < n; ++i) grad_post_logits[i] = 2 * slope(n + i) * incoming(grad_post, n, i);
       typename Sinkhorn<N>::Matrix logits;
-      typename Sinkhorn<N>::Matrix grads;
       sinkhorn.each_entry([&](int i) {
-        logits[i] = gates.logit(sums, 2 * n + i);
-        grads[i] = incoming(grad_comb, n * n, i);
+        logits[i] = Gates::logit(sums[2 * n + i], inverse_rms, gates.scale[2], gates.base[2 * n + i]);
+        grad_comb_logits[i] = incoming(grad_comb, n * n, i);
       });
-      sinkhorn.backward(logits, grads);
-      sinkhorn.each_entry([&](int i) { emit(2, 2 * n + i, grads[i]); });
-      grad_inverse_rms += grad_scale[1] * gates.scale[1] + grad_scale[2] * gates.scale[2];
+      sinkhorn.backward(logits, grad_comb_logits);
     }
-    own_terms[gates.rows + n] = -grad_inverse_rms * inverse_rms * inverse_rms * gates.inverse_size;
+    const auto each_row = [&](const auto& body) {
+      for (int i = 0; i < n; ++i) body(0, i, grad_pre_logits[i]);
+      if (gates.is_head()) return;
+      for (int i = 0; i < n; ++i) body(1, n + i, grad_post_logits[i]);
+      sinkhorn.each_entry([&](int i) { body(2, 2 * n + i, grad_comb_logits[i]); });
+    };
+    float scale[3] = {};
+    float grad_scale[3] = {};
+    each_row([&](int part, int row, float grad) {
+      scale[part] = gates.scale[part];
+      grad_scale[part] += grad * (sums[row] * inverse_rms);
+    });
+
+    float* own_terms = terms + token * terms_width();
+    float* own_gate_terms = gate_terms + token * (gates.rows + 3);
+    each_row([&](int part, int row, float grad) {
+      own_gate_terms[row] = grad;
+      own_terms[row] = grad * scale[part] * inverse_rms;
+    });
+    for (int i = 0; i < n; ++i) own_terms[gates.rows + i] = weights[i];
+    const float through_norm = grad_scale[0] * scale[0] + grad_scale[1] * scale[1] + grad_scale[2] * scale[2];
+    own_terms[gates.rows + n] = -through_norm * inverse_rms * inverse_rms * gates.inverse_size;
     for (int part = 0; part < 3; ++part) own_gate_terms[gates.rows + part] = grad_scale[part];
   }
 

@@ -41,6 +41,10 @@ struct Placement {
     const int32_t row = slots[token * top_k + pick];
     return row >= 0 && row < rows ? row : -1;
   }
+  // Asks the slots too, so that a damaged plan leaves no row unwritten.
+  MOESAIC_SHARED bool is_used(int64_t row) const {
+    return picks[row] >= 0 && picks[row] < tokens * top_k && slots[picks[row]] == row;
+  }
 };
 
 struct DispatchTask {

@@ -114,7 +114,7 @@ class ValueHistogram {
   static constexpr uint32_t kHugeBits = kTinyBits + kBins / 2 - 1;
   static constexpr float kTiny = 0x1p-24F;
   static constexpr float kHuge = 255;
-  static constexpr float kWeightless = -64;  // an exponent that adds nothing to any MassSums
+  static constexpr float kWeightless = -160;  // an exponent whose probability is 0 in float32
 
   __device__ __forceinline__ uint4* quads() { return reinterpret_cast<uint4*>(memory_.counts); }
   __device__ __forceinline__ void increment(uint32_t byte_offset) {

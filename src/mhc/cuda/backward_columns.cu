@@ -182,16 +182,19 @@ class TunedColumns {
 
   __device__ __forceinline__ void load_weights() {
 #pragma unroll
-    for (int i = 0; i < 4 * 6; ++i) {
-      const int row = i % 6 * 4 + q_;
-      const int column = matrix_column(i / 6);
+    for (int i = 0; i < 4 * 3; ++i) {
+      const int row = i % 3 * 8 + 2 * q_;
+      const int column = matrix_column(i / 3);
       const bool present = row < task_.gates.rows && column < task_.shape.hidden;
-      fn_[i / 6][i % 6] =
-          present ? to_tf32(task_.gates.fn[task_.shape.offset(row, share_.stream) + column]) : 0;
+      const auto weight = [&](int r) {
+        return present ? task_.gates.fn[task_.shape.offset(r, share_.stream) + column] : 0;
+      };
+      const SplitPair pair(weight(row), weight(row + 1));
+      fn_[i / 3][i % 3][0] = pair.low;
+      fn_[i / 3][i % 3][1] = pair.high;
     }
   }
 
-  // tf32 is enough here: it has three more bits than the result.
   __device__ __forceinline__ void residual_gradient(Slot& slot, const Piece (&values)[2]) const {
     float sums[4][4];
 #pragma unroll
@@ -207,10 +210,16 @@ class TunedColumns {
     }
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
-      const auto term = [&](int t, int row) { return to_tf32(projection(slot, t, 8 * k + row)); };
-      const uint32_t a[4] = {term(g_, q_), term(g_ + 8, q_), term(g_, q_ + 4), term(g_ + 8, q_ + 4)};
+      // The first 8 columns of this matrix hold the high parts of 8 terms, and the other 8 their low parts.
+      const auto pair = [&](int t) {
+        return SplitPair(projection(slot, t, 8 * k + 2 * q_), projection(slot, t, 8 * k + 2 * q_ + 1));
+      };
+      const SplitPair upper = pair(g_), lower = pair(g_ + 8);
 #pragma unroll
-      for (int e = 0; e < 4; ++e) mma_tf32(sums[e], a, fn_[e][2 * k], fn_[e][2 * k + 1]);
+      for (int i = 0; i < 8; ++i) {
+        const uint32_t weights = fn_[i % 4][k][i / 4];
+        mma_bfloat16(sums[i % 4], {upper.high, lower.high, upper.low, lower.low}, weights, weights);
+      }
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -255,7 +264,7 @@ class TunedColumns {
   const int g_;
   const int q_;
   const int warp_column_;
-  uint32_t fn_[4][6];
+  uint32_t fn_[4][3][2];
   float grad_fn_[2][3][4] = {};
 };
 

@@ -184,9 +184,21 @@ class Projector {
   uint32_t weights_[3][8][4];
 };
 
+// Holds this publisher, and so the projectors, until the collapse has done that many tokens: running further
+// ahead would push the residual out of L2. False if the wait ran out, as when the two kernels run in turn.
+__device__ __forceinline__ bool await_collapse(const MhcPreTask& task, int tokens) {
+  constexpr int kMostPolls = 64;
+  for (int poll = 0; poll < kMostPolls; ++poll) {
+    if (*reinterpret_cast<const volatile int*>(task.progress) >= tokens) return true;
+    __nanosleep(128);
+  }
+  return false;
+}
+
 __device__ __forceinline__ void publish(const MhcPreTask& task,
                                         const float (&sums)[kPublishers][kProjectors][kTile * kSums],
-                                        bool overlapped) {
+                                        bool overlapped, int lead) {
+  bool paces = overlapped;
   const Share share(task);
   const int width = task.gates.sums_width();
   const int own = lane_id() < task.gates.rows ? lane_id() : kSums - 1;
@@ -204,7 +216,10 @@ __device__ __forceinline__ void publish(const MhcPreTask& task,
       if (lane_id() < width) to[t * task.slices * width] = sum;
     }
     __syncwarp();
-    if (overlapped && lane_id() == 0) signal(task.arrivals + share.tile(i));
+    if (overlapped && lane_id() == 0) signal(task.arrivals(share.tile(i)));
+    if (paces && lane_id() == 0 && i + kPublishers < share.tiles)
+      paces = await_collapse(task, static_cast<int>(first) - lead);
+    __syncwarp();
   }
 }
 
@@ -233,7 +248,7 @@ __device__ __forceinline__ void give_registers() {}
 
 template <bool kMixes, int kRing>
 __global__ void MOESAIC_PROJECTION_BOUNDS projection_kernel(const __grid_constant__ MhcPreTask task,
-                                                            bool overlapped) {
+                                                            bool overlapped, int lead) {
   extern __shared__ uint4 shared[];
   auto& memory = *reinterpret_cast<Memory<kMixes, kRing>*>(shared);
   if (!overlapped) release_next_kernel();
@@ -247,7 +262,7 @@ __global__ void MOESAIC_PROJECTION_BOUNDS projection_kernel(const __grid_constan
     Projector<kMixes, kRing>(task, memory).run();
   } else {
     give_registers();
-    publish(task, memory.sums, overlapped);
+    publish(task, memory.sums, overlapped, lead);
   }
 }
 
@@ -260,7 +275,7 @@ void launch_ring(const Context& context, const MhcPreTask& task, bool overlapped
           .threads = kThreads,
           .shared_bytes = sizeof(Memory<kMixes, kRing>),
           .all_shared = tune("CARVE", 1) != 0},
-         task, overlapped);
+         task, overlapped, (tune("LEAD", 4) << 20) / (8 * task.shape.hidden));
 }
 
 }  // namespace
@@ -269,9 +284,6 @@ void launch_tuned_projection(const Context& context, const MhcPreTask& task, boo
   if (tune("RING", 0) == 1)
     return task.mixes ? launch_ring<true, 4>(context, task, overlapped)
                       : launch_ring<false, 5>(context, task, overlapped);
-  if (tune("RING", 0) == 2)
-    return task.mixes ? launch_ring<true, 2>(context, task, overlapped)
-                      : launch_ring<false, 3>(context, task, overlapped);
   task.mixes ? launch_ring<true, 3>(context, task, overlapped)
              : launch_ring<false, 4>(context, task, overlapped);
 }

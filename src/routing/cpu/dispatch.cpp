@@ -11,7 +11,7 @@ using namespace cpu;
 void zero_unused_rows(const Context& context, const Placement& placement, void* rows, int64_t row_bytes) {
   if (row_bytes == 0) return;
   parallel_for(context, placement.rows, 64, [&](int64_t row, int /*worker*/) {
-    if (placement.picks[row] < 0) std::memset(static_cast<char*>(rows) + row * row_bytes, 0, row_bytes);
+    if (!placement.is_used(row)) std::memset(static_cast<char*>(rows) + row * row_bytes, 0, row_bytes);
   });
 }
 

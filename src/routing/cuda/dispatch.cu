@@ -17,7 +17,7 @@ template <class Word>
 __device__ void zero_unused_rows(const Placement& placement, Word* rows, int64_t words) {
   const int64_t warps = int64_t{gridDim.x} * (blockDim.x / kWarp);
   for (int64_t row = global_thread() / kWarp; row < placement.rows; row += warps) {
-    if (placement.picks[row] >= 0) continue;
+    if (placement.is_used(row)) continue;
     for (int64_t i = lane_id(); i < words; i += kWarp) rows[row * words + i] = Word{};
   }
 }

@@ -155,12 +155,16 @@ __device__ __forceinline__ void weigh(const RouteTask& task, int64_t token, cons
 }
 
 template <class Team, class Known>
-__global__ void __launch_bounds__(kThreads) route_kernel(RouteTask task, RouteShape shape) {
+__global__ void __launch_bounds__(kThreads)
+    route_kernel(const __grid_constant__ RouteTask given, const RouteShape given_shape) {
+  RouteTask task = given;
+  RouteShape shape = given_shape;
   if constexpr (Known::kKnown) {
     task.gate.dtype = Known::kDType;
     task.gate.experts = Team::kCapacity;
     task.gate.logits.inner_sizes[0] = 0;
-    task.given_ids = task.mask = {};
+    task.given_ids.rows.data = nullptr;
+    task.mask.rows.data = nullptr;
     shape.whole = true;
     __builtin_assume(task.gate.top_k <= kWarp);
   }
