@@ -2,7 +2,6 @@
 // fourth runs Sinkhorn. The tuned build fetches the whole token into shared memory in one go, since it has
 // few registers to keep loads in flight with: its blocks must fit beside those of the projection.
 #include "cuda/async.cuh"
-#include "cuda/tune.cuh"
 #include "mhc/cuda/streams.cuh"
 
 namespace moesaic::cuda {
@@ -182,7 +181,7 @@ void launch_collapse(const Context& context, const MhcPreTask& task, bool overla
            {.blocks = task.shape.tokens,
             .threads = kWarps * kWarp,
             .shared_bytes = stage_bytes,
-            .all_shared = staged && tune("CARVE", 1) != 0},
+            .all_shared = staged},
            task, overlapped);
   });
 }

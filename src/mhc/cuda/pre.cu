@@ -7,7 +7,6 @@
 // This cannot hang. The projection slows down for the collapse, but gives that up after a bounded wait, and
 // dependent launch starts the collapse only when every block of the projection is running or done. Where
 // there is no dependent launch they simply run in turn.
-#include "cuda/tune.cuh"
 #include "mhc/cuda/streams.cuh"
 
 namespace moesaic {
@@ -20,13 +19,12 @@ void MhcPreTask::run<Backend::Cuda>(const Context& context) const {
     return cuda::launch_collapse(context, *this, false);
   }
   // A residual under this size stays in L2 anyway, and zeroing the arrivals would only add a launch.
-  const int64_t kLargestInL2 = int64_t{tune("L2MB", 12)} << 20;
+  constexpr int64_t kLargestInL2 = 12 << 20;
   const bool overlapped =
       cuda::device_info(context).hopper_code && shape.offset(shape.tokens, 0) * 2 > kLargestInL2;
   if (overlapped)
     cuda::fill_bytes(context, progress, (1 + ceil_div(shape.tokens, kTile)) * sizeof(uint32_t), 0);
   cuda::launch_tuned_projection(context, *this, overlapped);
-  if (tune("NOB", 0)) return;
   cuda::launch_collapse(context, *this, overlapped);
 }
 

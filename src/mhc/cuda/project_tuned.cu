@@ -6,7 +6,6 @@
 // add up the warps' sums and announce the tile, because that announcement waits for the tile's stores to
 // land.
 #include "cuda/async.cuh"
-#include "cuda/tune.cuh"
 #include "mhc/cuda/streams.cuh"
 
 namespace moesaic::cuda {
@@ -40,8 +39,10 @@ struct TokenSlot<true> {
   float padding[28];
 };
 
-template <bool kMixes, int kRing>
+template <bool kMixes>
 struct Memory {
+  // A deeper ring gains about 1%, and takes shared memory from the collapse.
+  static constexpr int kRing = kMixes ? 3 : 4;
   TokenSlot<kMixes> ring[kRing][kTile];
   float sums[kPublishers][kProjectors][kTile * kSums];
 };
@@ -61,10 +62,10 @@ struct Share {
   __device__ __forceinline__ int64_t tile(int i) const { return team + i * teams; }
 };
 
-template <bool kMixes, int kRing>
+template <bool kMixes>
 class Projector {
  public:
-  __device__ __forceinline__ Projector(const MhcPreTask& task, Memory<kMixes, kRing>& memory)
+  __device__ __forceinline__ Projector(const MhcPreTask& task, Memory<kMixes>& memory)
       : task_(task),
         memory_(memory),
         share_(task),
@@ -86,6 +87,8 @@ class Projector {
   }
 
  private:
+  static constexpr int kRing = Memory<kMixes>::kRing;
+
   __device__ __forceinline__ void fetch(int i) {
     constexpr Reuse kReuse = kMixes ? Reuse::Never : Reuse::Soon;
     if (i < share_.tiles) {
@@ -177,7 +180,7 @@ class Projector {
   }
 
   const MhcPreTask& task_;
-  Memory<kMixes, kRing>& memory_;
+  Memory<kMixes>& memory_;
   const Share share_;
   const int warp_;
   const int column_;  // of the token that this warp fetches
@@ -246,11 +249,11 @@ __device__ __forceinline__ void take_registers() {}
 __device__ __forceinline__ void give_registers() {}
 #endif
 
-template <bool kMixes, int kRing>
+template <bool kMixes>
 __global__ void MOESAIC_PROJECTION_BOUNDS projection_kernel(const __grid_constant__ MhcPreTask task,
                                                             bool overlapped, int lead) {
   extern __shared__ uint4 shared[];
-  auto& memory = *reinterpret_cast<Memory<kMixes, kRing>*>(shared);
+  auto& memory = *reinterpret_cast<Memory<kMixes>*>(shared);
   if (!overlapped) release_next_kernel();
   prefetch_weights(task);
   await_previous_kernel();
@@ -259,33 +262,26 @@ __global__ void MOESAIC_PROJECTION_BOUNDS projection_kernel(const __grid_constan
   if (overlapped) release_next_kernel();
   if (threadIdx.x < kProjectors * kWarp) {
     take_registers();
-    Projector<kMixes, kRing>(task, memory).run();
+    Projector<kMixes>(task, memory).run();
   } else {
     give_registers();
     publish(task, memory.sums, overlapped, lead);
   }
 }
 
-template <bool kMixes, int kRing>
-void launch_ring(const Context& context, const MhcPreTask& task, bool overlapped) {
-  const int64_t teams = clamped<int64_t>(device_info(context).multiprocessors / task.slices - tune("LESS", 0),
-                                         1, ceil_div(task.shape.tokens, kTile));
-  launch(context, projection_kernel<kMixes, kRing>,
-         {.blocks = teams * task.slices,
-          .threads = kThreads,
-          .shared_bytes = sizeof(Memory<kMixes, kRing>),
-          .all_shared = tune("CARVE", 1) != 0},
-         task, overlapped, (tune("LEAD", 4) << 20) / (8 * task.shape.hidden));
-}
-
 }  // namespace
 
 void launch_tuned_projection(const Context& context, const MhcPreTask& task, bool overlapped) {
-  if (tune("RING", 0) == 1)
-    return task.mixes ? launch_ring<true, 4>(context, task, overlapped)
-                      : launch_ring<false, 5>(context, task, overlapped);
-  task.mixes ? launch_ring<true, 3>(context, task, overlapped)
-             : launch_ring<false, 4>(context, task, overlapped);
+  // How far the projection may run ahead. More keeps both kernels busier; less keeps the residual in L2.
+  constexpr int kLeadBytes = 4 << 20;
+  const int64_t teams = clamped<int64_t>(device_info(context).multiprocessors / task.slices, 1,
+                                         ceil_div(task.shape.tokens, kTile));
+  launch(context, task.mixes ? projection_kernel<true> : projection_kernel<false>,
+         {.blocks = teams * task.slices,
+          .threads = kThreads,
+          .shared_bytes = task.mixes ? sizeof(Memory<true>) : sizeof(Memory<false>),
+          .all_shared = true},
+         task, overlapped, kLeadBytes / (4 * task.shape.hidden * 2));
 }
 
 }  // namespace moesaic::cuda
