@@ -126,7 +126,7 @@ void run_pre(Call& call, const Residual& residual, MhcPreTask task, const MhcPre
     task.slice_width = shape.is_tuned() ? kTunedSliceWidth : kGeneralSliceWidth;
     task.slices = static_cast<int>(ceil_div(shape.hidden, task.slice_width));
     task.partials = call.scratch<float>(shape.tokens * task.slices * task.gates.sums_width());
-    task.progress = call.scratch<uint32_t>(1 + ceil_div(shape.tokens, MhcPreTask::kTile));
+    task.arrivals = call.scratch<uint32_t>(ceil_div(shape.tokens, MhcPreTask::kTile));
   }
   if (shape.tokens > 0) call.run(task);
 }

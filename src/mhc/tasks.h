@@ -130,11 +130,8 @@ struct MhcPreTask {
   // CUDA only. The columns are cut into slices, whose sums are added in order.
   int slice_width;
   int slices;
-  float* partials;  // [tokens, slices, sums_width]
-  uint32_t*
-      progress;  // the tokens that the collapse is done with, then per tile the slices that are projected
-
-  MOESAIC_SHARED uint32_t* arrivals(int64_t tile) const { return progress + 1 + tile; }
+  float* partials;     // [tokens, slices, sums_width]
+  uint32_t* arrivals;  // per tile, the slices that are done
 
   template <Backend>
   void run(const Context& context) const;

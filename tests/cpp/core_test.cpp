@@ -17,10 +17,15 @@ void expect_rounds_to_even(uint32_t largest, const Decode& decode, const Encode&
 }
 
 TEST(Formats, RoundToNearestEven) {
-  expect_rounds_to_even(0x7e, decode_e4m3<float>, encode_e4m3<float>);
-  expect_rounds_to_even(0x7bff, decode_half<float>, encode_half<float>);
   expect_rounds_to_even(
-      0x7f7f, [](uint32_t code) { return bit_cast<float>(code << 16); }, encode_bfloat16<float>);
+      0x7e, [](uint32_t code) { return decode_e4m3<float>(code); },
+      [](float value) { return encode_e4m3(value); });
+  expect_rounds_to_even(
+      0x7bff, [](uint32_t code) { return decode_half<float>(code); },
+      [](float value) { return encode_half(value); });
+  expect_rounds_to_even(
+      0x7f7f, [](uint32_t code) { return bit_cast<float>(code << 16); },
+      [](float value) { return encode_bfloat16(value); });
   EXPECT_EQ(decode_e4m3<float>(0x7e), 448);
   EXPECT_EQ(decode_e4m3<float>(1), 0x1p-9F);
   EXPECT_EQ(decode_half<float>(0x7bff), 65504);

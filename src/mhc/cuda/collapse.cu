@@ -161,13 +161,12 @@ __global__ void __maxnreg__(Build::kStreams > 0 ? 48 : 128)
   __shared__ typename Collapse<Build>::Memory memory;
   release_next_kernel();
   if (overlapped) {
-    if (threadIdx.x == 0) await_signals(task.arrivals(blockIdx.x / MhcPreTask::kTile), task.slices);
+    if (threadIdx.x == 0) await_signals(task.arrivals + blockIdx.x / MhcPreTask::kTile, task.slices);
     __syncthreads();
   } else {
     await_previous_kernel();
   }
   Collapse<Build>(task, memory, reinterpret_cast<typename Build::T*>(stage)).run();
-  if (overlapped && threadIdx.x == 0) atomicAdd(task.progress, 1U);
 }
 
 }  // namespace

@@ -4,9 +4,8 @@
 // still in L2; memory then sees the residual once. It is the same two kernels either way, so the bits are
 // too.
 //
-// This cannot hang. The projection slows down for the collapse, but gives that up after a bounded wait, and
-// dependent launch starts the collapse only when every block of the projection is running or done. Where
-// there is no dependent launch they simply run in turn.
+// This cannot hang. The projection waits for nobody, and dependent launch starts the collapse only when every
+// block of the projection is running or done. Where there is no dependent launch they simply run in turn.
 #include "mhc/cuda/streams.cuh"
 
 namespace moesaic {
@@ -22,8 +21,7 @@ void MhcPreTask::run<Backend::Cuda>(const Context& context) const {
   constexpr int64_t kLargestInL2 = 12 << 20;
   const bool overlapped =
       cuda::device_info(context).hopper_code && shape.offset(shape.tokens, 0) * 2 > kLargestInL2;
-  if (overlapped)
-    cuda::fill_bytes(context, progress, (1 + ceil_div(shape.tokens, kTile)) * sizeof(uint32_t), 0);
+  if (overlapped) cuda::fill_bytes(context, arrivals, ceil_div(shape.tokens, kTile) * sizeof(uint32_t), 0);
   cuda::launch_tuned_projection(context, *this, overlapped);
   cuda::launch_collapse(context, *this, overlapped);
 }

@@ -187,21 +187,9 @@ class Projector {
   uint32_t weights_[3][8][4];
 };
 
-// Holds this publisher, and so the projectors, until the collapse has done that many tokens: running further
-// ahead would push the residual out of L2. False if the wait ran out, as when the two kernels run in turn.
-__device__ __forceinline__ bool await_collapse(const MhcPreTask& task, int tokens) {
-  constexpr int kMostPolls = 64;
-  for (int poll = 0; poll < kMostPolls; ++poll) {
-    if (*reinterpret_cast<const volatile int*>(task.progress) >= tokens) return true;
-    __nanosleep(128);
-  }
-  return false;
-}
-
 __device__ __forceinline__ void publish(const MhcPreTask& task,
                                         const float (&sums)[kPublishers][kProjectors][kTile * kSums],
-                                        bool overlapped, int lead) {
-  bool paces = overlapped;
+                                        bool overlapped) {
   const Share share(task);
   const int width = task.gates.sums_width();
   const int own = lane_id() < task.gates.rows ? lane_id() : kSums - 1;
@@ -219,10 +207,7 @@ __device__ __forceinline__ void publish(const MhcPreTask& task,
       if (lane_id() < width) to[t * task.slices * width] = sum;
     }
     __syncwarp();
-    if (overlapped && lane_id() == 0) signal(task.arrivals(share.tile(i)));
-    if (paces && lane_id() == 0 && i + kPublishers < share.tiles)
-      paces = await_collapse(task, static_cast<int>(first) - lead);
-    __syncwarp();
+    if (overlapped && lane_id() == 0) signal(task.arrivals + share.tile(i));
   }
 }
 
@@ -251,7 +236,7 @@ __device__ __forceinline__ void give_registers() {}
 
 template <bool kMixes>
 __global__ void MOESAIC_PROJECTION_BOUNDS projection_kernel(const __grid_constant__ MhcPreTask task,
-                                                            bool overlapped, int lead) {
+                                                            bool overlapped) {
   extern __shared__ uint4 shared[];
   auto& memory = *reinterpret_cast<Memory<kMixes>*>(shared);
   if (!overlapped) release_next_kernel();
@@ -265,15 +250,13 @@ __global__ void MOESAIC_PROJECTION_BOUNDS projection_kernel(const __grid_constan
     Projector<kMixes>(task, memory).run();
   } else {
     give_registers();
-    publish(task, memory.sums, overlapped, lead);
+    publish(task, memory.sums, overlapped);
   }
 }
 
 }  // namespace
 
 void launch_tuned_projection(const Context& context, const MhcPreTask& task, bool overlapped) {
-  // How far the projection may run ahead. More keeps both kernels busier; less keeps the residual in L2.
-  constexpr int kLeadBytes = 4 << 20;
   const int64_t teams = clamped<int64_t>(device_info(context).multiprocessors / task.slices, 1,
                                          ceil_div(task.shape.tokens, kTile));
   launch(context, task.mixes ? projection_kernel<true> : projection_kernel<false>,
@@ -281,7 +264,7 @@ void launch_tuned_projection(const Context& context, const MhcPreTask& task, boo
           .threads = kThreads,
           .shared_bytes = task.mixes ? sizeof(Memory<true>) : sizeof(Memory<false>),
           .all_shared = true},
-         task, overlapped, kLeadBytes / (4 * task.shape.hidden * 2));
+         task, overlapped);
 }
 
 }  // namespace moesaic::cuda

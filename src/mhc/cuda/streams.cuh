@@ -110,7 +110,7 @@ void moesaic::MhcPostTask::run<moesaic::Backend::Cuda>(const Context& context) c
 namespace moesaic::cuda {
 
 // The steps of the forward pass, each in a file of its own. With `overlapped`, the second runs beside the
-// first and follows it tile by tile through task.progress.
+// first and follows it tile by tile through task.arrivals.
 void launch_tuned_projection(const Context& context, const MhcPreTask& task, bool overlapped);
 void launch_general_projection(const Context& context, const MhcPreTask& task);
 void launch_collapse(const Context& context, const MhcPreTask& task, bool overlapped);
