@@ -33,7 +33,7 @@ class Peer:
 
 
 def _flashinfer_route(logits: Tensor, top_k: int, scale: float, **options: Any) -> Call | None:
-    if options["score"] != "sigmoid" or options.get("group_score") != "top2":
+    if options["score"] != "sigmoid" or options.get("group_score") != "top2" or not options["renormalize"]:
         return None
     select = import_module("flashinfer.fused_moe").fused_topk_deepseek
 
@@ -77,19 +77,24 @@ def _flashinfer_pre(fn: Tensor, scale: Tensor, base: Tensor) -> Callable[[Tensor
 
 
 def _liger_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Call:
-    """The first index of Liger's mixing matrix is the destination."""
-    mix = import_module("liger_kernel.transformers.functional").liger_mhc_post_res
-    return functools.partial(mix, residual, x, post.squeeze(-1), comb.mT.contiguous())
+    """Straight into bf16, where Liger's autograd function writes fp32 and casts it in a second pass."""
+    mix = import_module("liger_kernel.ops.mhc").mhc_post_res_fwd
+    by_destination = comb.mT.contiguous()
+    return lambda: mix(residual, x, post.squeeze(-1), by_destination, out=torch.empty_like(residual))
 
 
 def _liger_pre(fn: Tensor, scale: Tensor, base: Tensor) -> Callable[[Tensor], tuple[Tensor, ...]]:
-    """On weights rounded to bf16, which Liger needs to use the tensor cores."""
-    liger, weights = import_module("liger_kernel.transformers.functional"), fn.T.bfloat16().contiguous()
+    """Also straight into bf16, and on weights rounded to bf16, which Liger needs to use the tensor cores."""
+    liger, weights = import_module("liger_kernel.ops.mhc"), fn.T.bfloat16().contiguous()
     scales = [part.clone() for part in scale]
 
     def pre(residual: Tensor) -> tuple[Tensor, ...]:
-        own_pre, post, comb = liger.liger_mhc_coeffs(residual, weights, base, *scales, pre_eps=1e-6)
-        return liger.liger_mhc_pre(residual, own_pre), post[..., None], comb
+        mixes, _ = liger.mhc_mm_norm_fwd(residual.flatten(1), weights, eps=1e-6)
+        own_pre, post, comb = liger.mhc_split_sinkhorn_fwd(
+            mixes, base, *scales, tmax=20, pre_eps=1e-6, sinkhorn_eps=1e-6, post_mult=2.0
+        )
+        layer_input = residual.new_empty(len(residual), residual.shape[-1])
+        return liger.mhc_pre_fwd(residual, own_pre, out=layer_input), post[..., None], comb
 
     return pre
 
@@ -117,12 +122,15 @@ def _mhc_adapters(make_post: Callable[..., Call], make_pre: Callable[..., Any]) 
 
 def _sglang_route(logits: Tensor, top_k: int, score: str, scale: float, **options: Any) -> Call | None:
     """SGLang adds a softmax router's bias to the logits, which is another function."""
-    if ("bias" in options) == (score == "softmax") or options.get("group_score") == "max":
+    bias = options.get("bias")
+    if (score == "softmax" and bias is not None) or options.get("group_score") == "max":
         return None
+    if score != "softmax" and bias is None:  # its other routers require one
+        bias = logits.new_zeros(logits.shape[-1])
     return functools.partial(
         import_module("sglang.kernels.ops.moe.moe_fused_gate").moe_fused_gate,
         logits,
-        options.get("bias"),
+        bias,
         top_k,
         score.replace("_", ""),
         renormalize=options["renormalize"],
