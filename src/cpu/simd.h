@@ -38,25 +38,18 @@ MOESAIC_SHARED Floats splat(float value) { return value - Floats{}; }
 MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 MOESAIC_SHARED Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
-MOESAIC_SHARED Floats gather(const float* table, Bits i) { return _mm512_i32gather_ps(__m512i(i), table, 4); }
 MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
 MOESAIC_SHARED Shorts narrow(Bits x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
-MOESAIC_SHARED Bytes low_bytes(Bits x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
 MOESAIC_SHARED Floats from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
 MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #elif MOESAIC_VECTOR_BYTES == 32
 MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MOESAIC_SHARED Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps(__m256(condition)); }
-MOESAIC_SHARED Floats gather(const float* table, Bits i) { return _mm256_i32gather_ps(table, __m256i(i), 4); }
 MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 MOESAIC_SHARED Shorts narrow(Bits x) {
   return Shorts(
       _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
-}
-MOESAIC_SHARED Bytes low_bytes(Bits x) {
-  const auto shorts = __m128i(narrow(x & 0xffU));
-  return bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
 }
 MOESAIC_SHARED Floats from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
@@ -68,12 +61,8 @@ MOESAIC_SHARED Floats square_root(Floats x) {
 MOESAIC_SHARED uint32_t lane_mask(Ints condition) {
   return (condition[0] & 1) | (condition[1] & 2) | (condition[2] & 4) | (condition[3] & 8);
 }
-MOESAIC_SHARED Floats gather(const float* table, Bits i) {
-  return Floats{table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
-}
 MOESAIC_SHARED Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
 MOESAIC_SHARED Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
-MOESAIC_SHARED Bytes low_bytes(Bits x) { return __builtin_convertvector(x, Bytes); }
 #endif
 
 }  // namespace MOESAIC_ISA
@@ -118,26 +107,29 @@ MOESAIC_SHARED Ints lane_indices() {
   return indices;
 }
 
+template <class Vector>
+inline constexpr int kLanesOf = sizeof(Vector) / sizeof(Vector{}[0]);
+
 // The first `count` lanes from memory, and zeros after them.
 template <class Vector>
-MOESAIC_SHARED Vector load_lanes(const void* from, int count = kLanes) {
-  if (count == kLanes) {
+MOESAIC_SHARED Vector load_lanes(const void* from, int count = kLanesOf<Vector>) {
+  if (count == kLanesOf<Vector>) {
     Vector whole;
     std::memcpy(&whole, from, sizeof(whole));
     return whole;
   }
   Vector part{};
-  std::memcpy(&part, from, count * (sizeof(Vector) / kLanes));
+  std::memcpy(&part, from, count * sizeof(part[0]));
   return part;
 }
 
 template <class Vector>
-MOESAIC_SHARED void store_lanes(void* to, Vector vector, int count = kLanes) {
-  if (count == kLanes) {
+MOESAIC_SHARED void store_lanes(void* to, Vector vector, int count = kLanesOf<Vector>) {
+  if (count == kLanesOf<Vector>) {
     std::memcpy(to, &vector, sizeof(vector));
   } else {
     const Vector part = vector;
-    std::memcpy(to, &part, count * (sizeof(Vector) / kLanes));
+    std::memcpy(to, &part, count * sizeof(part[0]));
   }
 }
 
@@ -174,12 +166,16 @@ MOESAIC_SHARED Floats rounded(Floats values) {
   return values;
 }
 
-// Calls `body(first, count)` across [0, size). `count` is the constant kLanes in all but the last call.
-template <class Body>
-__attribute__((flatten)) inline void for_each_vector(int64_t size, const Body& body) {
+// Asks for a cache line to be brought as far as L2.
+MOESAIC_SHARED void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Calls `body(first, count)` across [0, size). `count` is the constant kStep in all but the last call.
+// Out of line, the loop would reload all that `body` captures after each store.
+template <int kStep = kLanes, class Body>
+__attribute__((flatten)) MOESAIC_SHARED void for_each_vector(int64_t size, const Body& body) {
   int64_t first = 0;
-  for (; first + kLanes <= size; first += kLanes) body(first, kLanes);
-  if (first < size) body(first, static_cast<int>(size - first) % kLanes);
+  for (; first + kStep <= size; first += kStep) body(first, kStep);
+  if (first < size) body(first, static_cast<int>(size - first) % kStep);
 }
 
 // Combines all lanes in a fixed tree.

@@ -153,6 +153,13 @@ def test_the_limit_does_not_hide_nan(device, dtype, column):
     assert moesaic.swiglu_quantize(x, limit=7.0)[1].isnan().all()
 
 
+def test_a_nan_weight_of_any_payload_gives_nan(device, dtype):
+    weights = torch.tensor([0x7FFFFFFF, 0x7F800001, -1], dtype=torch.int32, device=device).view(torch.float32)
+    x = normal(3, 256, device=device, dtype=dtype)
+    assert moesaic.swiglu(x, weights=weights).isnan().all()
+    assert moesaic.swiglu_quantize(x, weights=weights)[1].isnan().all()
+
+
 def test_layouts_of_a_worked_example(device):
     x = torch.tensor([448.0, 896, 224, 449, 1792], device=device).repeat_interleave(16).expand(6, -1)
     strides = {layout: moesaic.quantize(x, 16, scale_layout=layout)[1].stride() for layout in LAYOUTS}
@@ -288,6 +295,14 @@ def test_swiglu_rounds_as_eager_pytorch_for_every_gate(device, source):
     gate = gate[gate.isfinite() & (gate > -80) & (gate.float().abs() > 1e-30)]
     x = torch.cat([gate, normal(len(gate), device=device, dtype=source)])
     assert (moesaic.swiglu(x) != reference.swiglu(x)).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float16])
+def test_swiglu_rounds_ties_to_even(device, source):
+    up = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(source)
+    up = up[up.float().abs() > 1e-30]
+    gate = torch.full_like(up, 96)  # its own SiLU
+    assert_same_bits([moesaic.swiglu(torch.cat([gate, up]))], [gate * up])
 
 
 def test_swiglu_of_very_negative_gates_is_zero_with_zero_gradient(device, dtype):

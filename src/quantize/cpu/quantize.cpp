@@ -1,99 +1,61 @@
+#include <array>
+
 #include "cpu/parallel.h"
-#include "quantize/tasks.h"
+#include "quantize/cpu/activation.h"
+#include "quantize/cpu/codes.h"
 
 namespace moesaic {
 namespace {
 
 using namespace cpu;
 
-constexpr int kLargestGroup = 256;
+constexpr int kChunk = 1024;  // columns that go through each pass together, in L1; a multiple of every group
+constexpr int kLineBytes = 64;
 
-// The rounded SiLU of every 16-bit value. Real gates use a few KiB of it, and a lookup beats the exponential.
 template <class T>
-struct SiluTable {
-  float values[1 << 16];
-
-  SiluTable() {
-    for (uint32_t first = 0; first < 1 << 16; first += kLanes) {
-      T gates[kLanes];
-      store_lanes(gates, narrow(Bits(lane_indices()) + first));
-      store(values + first, rounded<T>(silu(load(gates))));
-    }
-  }
+struct Chunk {
+  int64_t expert;
+  int64_t row;  // within the expert
+  int64_t column;
+  int width;
+  const T* values;
+  const T* ahead;  // as many values to prefetch, or null
 };
 
-// SwiGLU along one row.
-template <class T>
-class Activator {
- public:
-  Activator(const Activation& activation, const T* row, int64_t width, int64_t index)
-      : activation_(activation),
-        gate_(row),
-        up_(row + width),
-        weight_(activation.weights.number_or(index, 1.F)) {
-    if constexpr (sizeof(T) == 2) {
-      static const SiluTable<T> table;
-      table_ = table.values;
-    }
-  }
-
-  MOESAIC_SHARED Floats at(int64_t column, int count = kLanes) const {
-    Floats up = load(up_ + column, count);
-    T capped[kLanes];
-    const T* gate = gate_ + column;
-    if (activation_.is_limited()) {
-      up = activation_.capped_up(up);
-      store(capped, activation_.capped_gate(load(gate, count)));
-      gate = capped;
-    }
-    const Floats activated =
-        sizeof(T) == 2 ? gather(table_, widen(load_lanes<Shorts>(gate, count))) : silu(load(gate, count));
-    const Floats product = rounded<T>(activated * up);
-    return activation_.weights ? rounded<T>(product * weight_) : product;
-  }
-
- private:
-  Activation activation_;
-  const T* gate_;
-  const T* up_;
-  float weight_;
-  const float* table_ = nullptr;
-};
-
-MOESAIC_SHARED Bits encode(const Encoding& encoding, Floats scaled) {
-  if (!encoding.int8) return encode_e4m3(scaled);
-  constexpr float kRounder = 0x1.8p23F;  // adding it rounds to an integer, ties to even
-  scaled = clamped(scaled, splat(-127), splat(127));
-  return Bits(__builtin_convertvector(encoding.toward_zero ? scaled : (scaled + kRounder) - kRounder, Ints));
-}
-
-template <class T>
-void quantize_row(const QuantizeTask task, int64_t row) {
-  const T* x = task.x.at<T>(row);
-  const Activator<T> activator(task.activation, x, task.fused ? task.width : 0, row);
-  const int64_t size = int64_t{1} << task.group_shift;
-  const int64_t expert = row / task.live.capacity;
-  for (int group = 0; group < task.scales.groups; ++group, x += size) {
-    Floats values[kLargestGroup / kLanes];
-    Ints largest{};  // as integers, NaN ranks above infinity
-    for (int64_t v = 0; v < size / kLanes; ++v) {
-      values[v] = task.fused ? activator.at(group * size + v * kLanes) : load(x + v * kLanes);
-      largest = larger(largest, Ints(magnitude(values[v])));
-    }
-    const GroupScale scale = task.encoding.scale_for(bit_cast<float>(max_lane(largest)));
-    task.scales.write(expert, row - expert * task.live.capacity, group, scale.scale);
-    uint8_t* codes = task.codes + row * task.width + group * size;
-    for (int64_t v = 0; v < size / kLanes; ++v) {
-      const Bits code = scale.is_finite() ? encode(task.encoding, values[v] * scale.multiplier) : Bits{};
-      store_lanes(codes + v * kLanes, low_bytes(code));
-    }
+// All scales come first, so that no group waits for its division.
+template <int kSize, class T>
+void quantize_chunk(const QuantizeTask& task, const Chunk<T> chunk) {
+  const Encoding encoding = task.encoding;  // copies, which stores cannot alias
+  const ScaleWriter writer = task.scales;
+  const int groups = chunk.width / kSize;
+  GroupScale scales[kChunk / kSize];
+  for (int g = 0; g < groups; ++g)
+    scales[g] = encoding.scale_for(largest_magnitude<kSize>(chunk.values + g * kSize));
+  uint8_t* codes = task.codes + (chunk.expert * task.live.capacity + chunk.row) * task.width + chunk.column;
+  for (int g = 0; g < groups; ++g) {
+    for (size_t i = 0; chunk.ahead != nullptr && i < kSize; i += kLineBytes / sizeof(T))
+      prefetch(chunk.ahead + g * kSize + i);
+    writer.write(chunk.expert, chunk.row, static_cast<int>(chunk.column / kSize) + g, scales[g].scale);
+    encode_group<kSize>(encoding, chunk.values + g * kSize, scales[g], codes + g * kSize);
   }
 }
 
 template <class T>
-void swiglu_row(const SwigluTask& task, int64_t row, T* y) {
-  const Activator<T> activator(task.activation, task.x.at<T>(row), task.width, row);
-  for_each_vector(task.width, [&](int64_t i, int count) { store(y + i, activator.at(i, count), count); });
+void quantize_row(const QuantizeTask& task, int64_t expert, int64_t row) {
+  constexpr std::array kByGroupSize = {quantize_chunk<16, T>, quantize_chunk<32, T>, quantize_chunk<64, T>,
+                                       quantize_chunk<128, T>, quantize_chunk<256, T>};
+  const auto quantize = kByGroupSize[task.group_shift - 4];
+  const InputRow<T> input(task, expert * task.live.capacity + row);
+  for (int64_t column = 0; column < task.width; column += kChunk) {
+    const int width = static_cast<int>(smaller<int64_t>(kChunk, task.width - column));
+    if (task.fused) {
+      alignas(Words) T activated[kChunk];
+      activate(task.activation, input, column, width, activated);
+      quantize(task, {expert, row, column, width, activated, nullptr});
+    } else {
+      quantize(task, {expert, row, column, width, input.x + column, input.next + column});
+    }
+  }
 }
 
 // Returns the gradient of the row's weight.
@@ -142,16 +104,17 @@ template <>
 void QuantizeTask::run<kBackend>(const Context& context) const {
   with_float_type(dtype, [&](auto type) {
     for (int64_t expert = 0; expert < live.experts; ++expert) {
-      parallel_for(context, live.count(expert), width, [&](int64_t row, int /*worker*/) {
-        quantize_row<decltype(type)>(*this, expert * live.capacity + row);
-      });
+      parallel_for(context, live.count(expert), width,
+                   [&](int64_t row, int /*worker*/) { quantize_row<decltype(type)>(*this, expert, row); });
     }
   });
 }
 
 template <>
 void SwigluTask::run<kBackend>(const Context& context) const {
-  fill_rows(context, live, y, dtype, width, [&](int64_t row, auto* to) { swiglu_row(*this, row, to); });
+  fill_rows(context, live, y, dtype, width, [&]<class T>(int64_t row, T* to) {
+    activate(activation, InputRow<T>(*this, row), 0, width, to);
+  });
 }
 
 template <>
