@@ -210,6 +210,15 @@ def test_nan_stays_in_its_token_among_many(device, operation, extras):
     assert_same_bits([output[1::2] for output in outputs], [output[1::2] for output in clean])
 
 
+@pytest.mark.parametrize("name", ["post", "comb", "pre"])
+def test_a_nan_coefficient_of_any_payload_gives_nan(device, name):
+    arguments = mhc_arguments("mhc_post_pre", 3, 4, 72, BF16, device, ("pre",))
+    for token, bits in enumerate([0x7FFFFFFF, 0x7F800001, -1]):
+        arguments[name].view(torch.int32)[token] = bits
+    residual, layer_input, *_ = moesaic.mhc_post_pre(**arguments)
+    assert (layer_input if name == "pre" else residual).isnan().all()
+
+
 def test_the_first_index_of_comb_is_the_source_stream(device):
     residual = torch.arange(1.0, 5.0, device=device, dtype=BF16).view(1, 4, 1).repeat(1, 1, 64)
     comb, post = torch.eye(4, device=device).roll(1, dims=1)[None], torch.ones(1, 4, 1, device=device)

@@ -1,6 +1,7 @@
-// A tile of tokens is mixed, projected and collapsed while it is in L2, so memory sees the residual once.
+// A tile of tokens is mixed, projected and collapsed in the cache, so memory sees the residual once.
 #include <algorithm>
 
+#include "mhc/cpu/projection.h"
 #include "mhc/cpu/token.h"
 
 namespace moesaic {
@@ -8,11 +9,8 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kTileTokens = 12;  // more tokens read fn less often; fewer leave it more of L2
-constexpr int kSpan = 512;       // columns over which a block of fn's rows stays in L1
-// The block of accumulators that fills the vector registers.
-constexpr int kBlockTokens = kLanes == 16 ? 4 : 3;
-constexpr int kBlockRows = kLanes == 16 ? 6 : 4;
+// Tokens that a thread takes at once. More leave fewer tiles unprefetched; fewer even out the load.
+constexpr int64_t kLongestRun = int64_t{12} * kTileTokens;
 
 template <class T, int N>
 void mix_token(const MhcPostTask& task, StreamCount<N> n, int64_t token) {
@@ -23,61 +21,18 @@ void mix_token(const MhcPostTask& task, StreamCount<N> n, int64_t token) {
   T* output = static_cast<T*>(task.new_residual) + task.shape.offset(token, 0);
   float post[n.kMost];
   float comb[n.kMost * n.kMost];
-  std::copy_n(task.post + token * n(), n(), post);
-  std::copy_n(task.comb + token * n() * n(), n() * n(), comb);
-  for_each_vector(hidden, [&](int64_t column, int count) {
-    const Floats update = load(x + column, count);
-    Floats streams[StreamCount<N>::kMost];
-    for (int i = 0; i < n(); ++i) streams[i] = load(residual + i * stride + column, count);
-    for (int j = 0; j < n(); ++j) {
-      Floats sum = update * post[j];
-      for (int i = 0; i < n(); ++i) sum = fma(splat(comb[i * n() + j]), streams[i], sum);
-      store(output + j * hidden + column, sum, count);
+  std::transform(task.post + token * n(), task.post + (token + 1) * n(), post, with_plain_nan);
+  std::transform(task.comb + token * n() * n(), task.comb + (token + 1) * n() * n(), comb, with_plain_nan);
+  for_each_pair(hidden, [&](int64_t column, int count) {
+    const Pair<T> update = load_pair(x + column, count);
+    Pair<T> sums[StreamCount<N>::kMost];
+    for (int j = 0; j < n(); ++j) sums[j] = update * post[j];
+    for (int i = 0; i < n(); ++i) {
+      const Pair<T> stream = load_pair(residual + i * stride + column, count);
+      for (int j = 0; j < n(); ++j) sums[j] = fma(comb[i * n() + j], stream, sums[j]);
     }
+    for (int j = 0; j < n(); ++j) store(output + j * hidden + column, sums[j], count);
   });
-}
-
-// Sums stay spread over the lanes until a token's whole row is done.
-using LaneSums = Floats[kMostProjections + kBlockRows];
-
-template <class T>
-void project_block(const T* const* tokens, const float* const* rows, int64_t width, LaneSums* sums,
-                   int first_row) {
-  Floats block[kBlockTokens][kBlockRows] = {};
-  for_each_vector(width, [&](int64_t column, int count) {
-    Floats values[kBlockTokens];
-    for (int t = 0; t < kBlockTokens; ++t) values[t] = load(tokens[t] + column, count);
-    for (int r = 0; r < kBlockRows; ++r) {
-      const Floats weights = load(rows[r] + column, count);
-      for (int t = 0; t < kBlockTokens; ++t) block[t][r] = fma(values[t], weights, block[t][r]);
-    }
-  });
-  for (int t = 0; t < kBlockTokens; ++t) {
-    for (int r = 0; r < kBlockRows; ++r) sums[t][first_row + r] += block[t][r];
-  }
-}
-
-// Blocks that reach past the last token or row repeat it.
-template <class T>
-void project_span(const MhcPreTask& task, int64_t first, int count, int stream, int column, LaneSums* sums,
-                  Floats* squares) {
-  const int width = smaller(kSpan, task.shape.hidden - column);
-  const T* tokens[kTileTokens];
-  for (int t = 0; t < kTileTokens; ++t)
-    tokens[t] = task.residual.at<T>(first + smaller(t, count - 1), stream) + column;
-  for (int row = 0; row < task.gates.rows; row += kBlockRows) {
-    const float* rows[kBlockRows];
-    for (int r = 0; r < kBlockRows; ++r)
-      rows[r] = task.gates.fn + task.shape.offset(smaller(row + r, task.gates.rows - 1), stream) + column;
-    for (int t = 0; t < count; t += kBlockTokens) project_block(tokens + t, rows, width, sums + t, row);
-  }
-  for (int t = 0; t < count; ++t) {
-    Floats sum{};
-    for_each_vector(width, [&](int64_t i, int lanes) {
-      sum = fma(load(tokens[t] + i, lanes), load(tokens[t] + i, lanes), sum);
-    });
-    squares[t] += sum;
-  }
 }
 
 template <int N>
@@ -98,9 +53,13 @@ void write_layer_input(const MhcPreTask& task, StreamCount<N> n, int64_t token, 
   const T* residual = task.residual.at<T>(token, 0);
   T* output = static_cast<T*>(task.layer_input) + token * hidden;
   float weights[n.kMost];
-  for (int i = 0; i < n(); ++i) weights[i] = task.gates.collapse_weight(token, sums, i);
-  for_each_vector(hidden, [&](int64_t i, int count) {
-    store(output + i, collapse(residual + i, task.residual.stride, n, weights, count), count);
+  for (int i = 0; i < n(); ++i) weights[i] = with_plain_nan(task.gates.collapse_weight(token, sums, i));
+  const int64_t stride = task.residual.stride;
+  for_each_pair(hidden, [&](int64_t column, int count) {
+    Pair<T> sum{};
+    for (int i = 0; i < n(); ++i)
+      sum = fma(weights[i], load_pair(residual + i * stride + column, count), sum);
+    store(output + column, sum, count);
   });
   if (task.gates.norm_weight == nullptr) return;
   Floats squares{};
@@ -113,20 +72,28 @@ void write_layer_input(const MhcPreTask& task, StreamCount<N> n, int64_t token, 
   });
 }
 
-template <class T, int N>
-void run_tile(const MhcPreTask& task, StreamCount<N> n, int64_t first) {
-  const int count = static_cast<int>(smaller<int64_t>(kTileTokens, task.shape.tokens - first));
-  for (int t = 0; task.mixes && t < count; ++t) mix_token<T>(task.update, n, first + t);
-  LaneSums lane_sums[kTileTokens] = {};
-  Floats squares[kTileTokens] = {};
-  for (int stream = 0; stream < n(); ++stream) {
-    for (int column = 0; column < task.shape.hidden; column += kSpan)
-      project_span<T>(task, first, count, stream, column, lane_sums, squares);
+// The residual rows that the tokens of [first, end) will read and write.
+template <class T>
+void add_rows(const MhcPreTask& task, int64_t first, int64_t end, Lookahead<T>& ahead) {
+  for (int64_t token = first; token < end; ++token) {
+    for (int i = 0; i < task.shape.streams; ++i) {
+      ahead.add(task.residual.at<T>(token, i));
+      if (task.mixes) ahead.add(task.update.residual.at<T>(token, i));
+    }
   }
+}
+
+// `end` is the end of the run that the tile belongs to.
+template <class T, int N>
+void run_tile(const MhcPreTask& task, StreamCount<N> n, int64_t first, int64_t end) {
+  const int count = static_cast<int>(smaller<int64_t>(kTileTokens, end - first));
+  for (int t = 0; task.mixes && t < count; ++t) mix_token<T>(task.update, n, first + t);
+  Lookahead<T> ahead(task.residual.at<T>(first, 0), task.shape.hidden);
+  add_rows(task, first + count, smaller(first + count + kTileTokens, end), ahead);
+  const TileProjection<T> projection(task, first, count, ahead);
   for (int t = 0; t < count; ++t) {
     float sums[kMostProjections + 1];
-    for (int row = 0; row < task.gates.rows; ++row) sums[row] = sum_lanes(lane_sums[t][row]);
-    sums[task.gates.rows] = sum_lanes(squares[t]);
+    projection.write_sums(t, sums);
     write_coefficients(task, n, first + t, sums);
     write_layer_input<T>(task, n, first + t, sums);
   }
@@ -144,10 +111,17 @@ void MhcPostTask::run<kBackend>(const Context& context) const {
 
 template <>
 void MhcPreTask::run<kBackend>(const Context& context) const {
+  // A thread takes a run of tiles, so that the tile it prefetches is its own. All get equally many.
+  const int64_t threads = larger(context.threads, 1);
+  const int64_t runs = round_up(ceil_div(shape.tokens, kLongestRun), threads);
+  const int64_t length = round_up(ceil_div(shape.tokens, runs), kBlockTokens);
   with_mhc_types(shape, [&](auto type, auto n) {
-    parallel_for(
-        context, ceil_div(shape.tokens, kTileTokens), 4 * shape.offset(kTileTokens, 0),
-        [&](int64_t tile, int /*worker*/) { run_tile<decltype(type)>(*this, n, tile * kTileTokens); });
+    const auto run_tiles = [&](int64_t run, int /*worker*/) {
+      const int64_t end = smaller((run + 1) * length, shape.tokens);
+      for (int64_t first = run * length; first < end; first += kTileTokens)
+        run_tile<decltype(type)>(*this, n, first, end);
+    };
+    parallel_for(context, ceil_div(shape.tokens, length), 4 * shape.offset(length, 0), run_tiles);
   });
 }
 
