@@ -38,16 +38,37 @@ struct Picks {
   }
 };
 
+// How many of the padded keys reach `bound`, which is above 0.
+int count_reaching(const uint32_t* keys, int count, uint32_t bound) {
+  int reaching = 0;
+  for (int first = 0; first < count; first += kLanes)
+    reaching += __builtin_popcount(lane_mask(load_lanes<Bits>(keys + first) >= bound));
+  return reaching;
+}
+
+// A key that `k` of the padded keys reach, or more if they tie with it. It is found one bit at a time.
+uint32_t edge_key(const uint32_t* keys, int count, int k) {
+  uint32_t edge = 0;
+  for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
+    const int reaching = count_reaching(keys, count, edge | bit);
+    edge |= reaching >= k ? bit : 0;
+    if (reaching == k) break;
+  }
+  return edge;
+}
+
 void drop_weak_groups(const RouteTask& task, uint32_t* keys) {
   const int64_t size = task.gate.experts / task.groups;
-  uint32_t group_keys[kMaxExperts];
+  uint32_t group_keys[kMaxExperts + kLanes];
   for (int g = 0; g < task.groups; ++g)
     group_keys[g] = task.group_key(keys + g * size, static_cast<int>(size));
-  for (int g = 0; g < task.groups; ++g) {
-    int rank = 0;
-    for (int other = 0; other < task.groups; ++other)
-      rank += task.beats(group_keys[other], other, group_keys[g], g) ? 1 : 0;
-    if (rank >= task.top_groups) std::fill_n(keys + g * size, size, 0);
+  store_lanes(group_keys + task.groups, Bits{});
+  const uint32_t edge = edge_key(group_keys, task.groups, task.top_groups);
+  int places_for_ties = task.top_groups - count_reaching(group_keys, task.groups, edge + 1);
+  for (int i = 0; i < task.groups; ++i) {
+    const int g = task.highest_wins ? task.groups - 1 - i : i;
+    const bool stays = group_keys[g] == edge ? places_for_ties-- > 0 : group_keys[g] > edge;
+    if (!stays) std::fill_n(keys + g * size, size, 0);
   }
 }
 
