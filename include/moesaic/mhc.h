@@ -73,21 +73,27 @@ struct MhcPreGradients {
   Output pre;
 };
 
-/// Serves `mhc_head` too, which it tells by the size of `scale`. The backward pass of `mhc_post_pre` is this
-/// on the new residual, and then `mhc_post_backward`.
+/// Serves `mhc_head` too, which it tells by the size of `scale`.
 MOESAIC_API void mhc_pre_backward(const Context& context, const MhcOutputGradients& incoming,
                                   const View& residual, const MhcWeights& weights, const MhcOptions& options,
                                   const View& saved, const MhcPreGradients& gradients);
 
-struct MhcPostGradients {
+struct MhcUpdateGradients {
   Output x;
-  Output residual;
   Output post;
   Output comb;
 };
 
 MOESAIC_API void mhc_post_backward(const Context& context, const View& grad_new_residual,
-                                   const MhcUpdate& update, const View& residual,
-                                   const MhcPostGradients& gradients);
+                                   const MhcUpdate& update, const View& residual, const Output& grad_residual,
+                                   const MhcUpdateGradients& update_gradients);
+
+/// `incoming.residual` arrives at `new_residual`, and `gradients.residual` is that of `residual`.
+MOESAIC_API void mhc_post_pre_backward(const Context& context, const MhcOutputGradients& incoming,
+                                       const MhcUpdate& update, const View& residual,
+                                       const View& new_residual, const MhcWeights& weights,
+                                       const MhcOptions& options, const View& saved,
+                                       const MhcPreGradients& gradients,
+                                       const MhcUpdateGradients& update_gradients);
 
 }  // namespace moesaic

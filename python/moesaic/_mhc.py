@@ -11,6 +11,8 @@ from moesaic._native import fake, ops
 # The raw ops start with these: residual, fn, scale, base, norm_weight, pre, then four numbers.
 _TENSORS = 6
 _INPUTS = 10
+# The backward ops take the gradients of layer_input, post, comb, pre and the residual.
+_INCOMING = 5
 
 
 def mhc_pre(
@@ -127,23 +129,16 @@ def _update(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> tuple[Te
     return x, check.tensor("post", post), check.tensor("comb", comb)
 
 
-def _pre_gradients(
-    ctx: Any,
-    tensors: Any,
-    saved: Tensor,
-    grad_layer_input: Tensor,
-    grad_post: Tensor | None = None,
-    grad_comb: Tensor | None = None,
-    grad_pre: Tensor | None = None,
-    grad_residual: Tensor | None = None,
-) -> list[Tensor | None]:
-    """One entry for each of the raw ops' common inputs."""
-    grads = list(
-        ops.mhc_pre_backward.default(
-            *tensors, *ctx.numbers, saved, grad_layer_input, grad_post, grad_comb, grad_pre, grad_residual
-        )
-    )
+def _spread(ctx: Any, tensors: Any, grads: list[Tensor]) -> list[Tensor | None]:
+    """Takes from `grads` one entry for each of the raw ops' common inputs."""
     return [None if tensor is None else grads.pop(0) for tensor in tensors] + [None] * len(ctx.numbers)
+
+
+def _pre_gradients(ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
+    saved, *tensors = ctx.saved_tensors
+    absent = [None] * (_INCOMING - len(incoming))
+    grads = ops.mhc_pre_backward.default(*tensors, *ctx.numbers, saved, *incoming, *absent)
+    return _spread(ctx, tensors, list(grads))
 
 
 class _Pre(torch.autograd.Function):
@@ -157,8 +152,7 @@ class _Pre(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         check.refuse_double_backward("mhc_pre")
-        saved, *tensors = ctx.saved_tensors
-        return *_pre_gradients(ctx, tensors, saved, *grads), None
+        return *_pre_gradients(ctx, *grads), None
 
 
 class _Head(torch.autograd.Function):
@@ -172,8 +166,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         check.refuse_double_backward("mhc_head")
-        saved, *tensors = ctx.saved_tensors
-        return tuple(_pre_gradients(ctx, tensors, saved, grad))
+        return tuple(_pre_gradients(ctx, grad))
 
 
 class _Post(torch.autograd.Function):
@@ -193,20 +186,19 @@ class _PostPre(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Any:
         update = inputs[_INPUTS + 1 :]
         *outputs, saved = ops.mhc_post_pre.default(*inputs[: _INPUTS + 1], True, *update)
-        ctx.save_for_backward(saved, inputs[0], *update, outputs[0], *inputs[1:_TENSORS])
+        ctx.save_for_backward(saved, outputs[0], *update, *inputs[:_TENSORS])
         ctx.numbers = inputs[_TENSORS:_INPUTS]
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, grad_residual: Tensor, *grads: Tensor) -> Any:
         check.refuse_double_backward("mhc_post_pre")
-        saved, residual, x, post, comb, *tensors = ctx.saved_tensors
-        grad_pre = grads[3] if len(grads) > 3 else None
-        grad_mixed, *others = _pre_gradients(
-            ctx, tensors, saved, grads[0], grads[1], grads[2], grad_pre, grad_residual
+        saved, new_residual, x, post, comb, *tensors = ctx.saved_tensors
+        incoming = (*grads[:3], grads[3] if len(grads) > 3 else None, grad_residual)
+        *common, grad_x, grad_post, grad_comb = ops.mhc_post_pre_backward.default(
+            *tensors, *ctx.numbers, saved, *incoming, x, post, comb, new_residual
         )
-        grad_residual, *grad_update = ops.mhc_post_backward.default(residual, x, post, comb, grad_mixed)
-        return grad_residual, *others, None, *grad_update
+        return *_spread(ctx, tensors, list(common)), None, grad_x, grad_post, grad_comb
 
 
 def _floats(like: Tensor, *shapes: Any) -> list[Tensor]:
@@ -241,15 +233,20 @@ def _(residual: Tensor, *_: Any) -> list[Tensor]:
 
 
 @fake("mhc_pre_backward")
-def _(residual: Tensor, *others: Any) -> list[Tensor]:
+def _pre_backward(residual: Tensor, *others: Any) -> list[Tensor]:
     shapes = [tensor.shape for tensor in others[: _TENSORS - 1] if tensor is not None]
     return [residual.new_empty(residual.shape), *_floats(residual, *shapes)]
 
 
 @fake("mhc_post_backward")
-def _(residual: Tensor, x: Tensor, post: Tensor, comb: Tensor, grad: Tensor) -> list[Tensor]:
+def _post_backward(residual: Tensor, x: Tensor, post: Tensor, comb: Tensor, grad: Tensor) -> list[Tensor]:
     return [
         residual.new_empty(residual.shape),
         x.new_empty(x.shape),
         *_floats(residual, post.shape, comb.shape),
     ]
+
+
+@fake("mhc_post_pre_backward")
+def _(residual: Tensor, *others: Any) -> list[Tensor]:
+    return _pre_backward(residual, *others) + _post_backward(residual, *others[-4:])[1:]

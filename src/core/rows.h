@@ -15,8 +15,9 @@ struct Rows {
 
   template <class T = char>
   MOESAIC_SHARED const T* at(int64_t row) const {
-    return reinterpret_cast<const T*>(data + (inner_sizes[0] == 0 ? row * stride : nested_offset(row)));
+    return reinterpret_cast<const T*>(data + (is_flat() ? row * stride : nested_offset(row)));
   }
+  MOESAIC_SHARED bool is_flat() const { return inner_sizes[0] == 0; }
   MOESAIC_SHARED explicit operator bool() const { return data != nullptr; }
   bool aligned(int64_t bytes = 16) const {
     return ((reinterpret_cast<int64_t>(data) | stride | outer_strides[0] | outer_strides[1]) & (bytes - 1)) ==

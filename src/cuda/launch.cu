@@ -71,15 +71,19 @@ const DeviceInfo& device_info(const Context& context) {
   return known != devices.end() ? known->second : devices[device] = query(device);
 }
 
-void launch_erased(const Context& context, const void* kernel, const Launch& shape, void** arguments) {
-  if (shape.blocks == 0) return;
+bool launch_erased(const Context& context, const void* kernel, const Launch& shape, bool together,
+                   void** arguments) {
+  if (shape.blocks == 0) return true;
   if (shape.blocks > INT32_MAX) throw std::invalid_argument("moesaic: too many rows for one call");
   const DeviceGuard guard(context.device.index);
   if (shape.shared_bytes > 0) allow_shared_memory(context, kernel);
 
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (device_info(context).hopper_code) {
+  if (together) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  } else if (device_info(context).hopper_code && shape.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -87,14 +91,16 @@ void launch_erased(const Context& context, const void* kernel, const Launch& sha
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.all_shared) {
-    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-  }
   const cudaLaunchConfig_t config{
       dim3(static_cast<unsigned>(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
       static_cast<cudaStream_t>(context.stream), attributes,          count};
-  check(cudaLaunchKernelExC(&config, kernel, arguments));
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status);
+  return true;
 }
 
 void fill_bytes(const Context& context, void* data, size_t bytes, int value) {

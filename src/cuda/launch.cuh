@@ -4,17 +4,9 @@
 #include <cuda_runtime.h>
 
 #include "core/backend.h"
-#include "cuda/fill.h"
+#include "cuda/device.h"
 
 namespace moesaic::cuda {
-
-struct DeviceInfo {
-  int multiprocessors;
-  int shared_bytes;  // the most that one block may have
-  bool hopper_code;  // whether the code that runs has dependent launch and clusters
-};
-
-const DeviceInfo& device_info(const Context& context);
 
 inline constexpr int kMostThreads = 1024;
 
@@ -28,11 +20,12 @@ struct Launch {
   int threads;
   size_t shared_bytes = 0;
   int cluster = 1;
-  // Blocks of two kernels share a multiprocessor only if both ask for the same split of L1 and shared memory.
-  bool all_shared = false;
+  // A few blocks that start early crowd onto whichever multiprocessors the kernel before frees first.
+  bool starts_early = true;
 };
 
-void launch_erased(const Context& context, const void* kernel, const Launch& shape, void** arguments);
+bool launch_erased(const Context& context, const void* kernel, const Launch& shape, bool together,
+                   void** arguments);
 
 // Does nothing for an empty grid. The kernel may start before the one ahead of it in the stream has ended, so
 // it must call `await_inputs` before it touches global memory.
@@ -40,7 +33,15 @@ template <class... Parameters>
 void launch(const Context& context, void (*kernel)(Parameters...), const Launch& shape,
             const std::type_identity_t<Parameters>&... arguments) {
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
-  launch_erased(context, reinterpret_cast<const void*>(kernel), shape, pointers);
+  launch_erased(context, reinterpret_cast<const void*>(kernel), shape, false, pointers);
+}
+
+// For blocks that wait for one another: all are resident at once. False, with nothing launched, if the part
+// of the device that this process has cannot hold them.
+template <class Task>
+bool launch_together(const Context& context, void (*kernel)(Task), const Launch& shape, const Task& task) {
+  void* pointer = const_cast<Task*>(&task);
+  return launch_erased(context, reinterpret_cast<const void*>(kernel), shape, true, &pointer);
 }
 
 // Lets the next kernel in the stream start, once every block of this one has called it or ended.

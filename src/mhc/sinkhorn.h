@@ -27,7 +27,9 @@ class Sinkhorn {
   // From logits, in place.
   MOESAIC_SHARED void normalize(Matrix& m) const {
     softmax_rows(m);
-    run_rounds(m, iterations_, [](int, int, int, float) {});
+    run_rounds(m, 1, [](int, int, int, float) {});
+    for (int left = iterations_ - 1; left > 0; left -= kRoundsKept)
+      run_on_factors(m, smaller(left, kRoundsKept));
   }
 
   // Turns the gradient of the result into that of the logits.
@@ -35,7 +37,6 @@ class Sinkhorn {
   // Each step divides lines by their sums, so it is undone by multiplying, and only the sums need keeping.
   // They are kept for kRoundsKept rounds at a time, and earlier rounds are recomputed.
   MOESAIC_SHARED void backward(const Matrix& logits, Matrix& grad) const {
-    constexpr int kRoundsKept = 20;
     Matrix probabilities;
     each_entry([&](int i) { probabilities[i] = logits[i]; });
     softmax_rows(probabilities);
@@ -65,6 +66,8 @@ class Sinkhorn {
   }
 
  private:
+  static constexpr int kRoundsKept = 20;
+
   template <class Body>
   MOESAIC_SHARED void each(const Body& body) const {
     if constexpr (N > 0) {
@@ -108,6 +111,33 @@ class Sinkhorn {
       step<false>(m, [&](int line, float divisor) { record(round, 0, line, divisor); });
       step<true>(m, [&](int line, float divisor) { record(round, 1, line, divisor); });
     }
+  }
+
+  // Whole rounds on a factor for each row and column, with the matrix left alone until the end. That shortens
+  // the chain of dependent instructions, which is what a single token waits for. A factor changes about
+  // n-fold a round at most, so kRoundsKept rounds cannot overflow.
+  MOESAIC_SHARED void run_on_factors(Matrix& m, int rounds) const {
+    float factors[2][kMost];
+    float inverses[2][kMost];
+    each([&](int i) { factors[0][i] = factors[1][i] = inverses[0][i] = inverses[1][i] = 1; });
+    MOESAIC_NO_UNROLL
+    for (int round = 0; round < rounds; ++round) {
+      rescale<false>(m, factors[1], factors[0], inverses[0]);
+      rescale<true>(m, factors[0], factors[1], inverses[1]);
+    }
+    each([&](int row) {
+      each([&](int k) { m[at<false>(row, k)] = m[at<false>(row, k)] * factors[0][row] * factors[1][k]; });
+    });
+  }
+
+  template <bool kColumns>
+  MOESAIC_SHARED void rescale(const Matrix& m, const float* across, float* factors, float* inverses) const {
+    each([&](int line) {
+      float inverse = eps_ * inverses[line];
+      each([&](int k) { inverse = Math<float>::fma(m[at<kColumns>(line, k)], across[k], inverse); });
+      inverses[line] = inverse;
+      factors[line] = Math<float>::reciprocal(inverse);
+    });
   }
 
   template <bool kColumns, class Record>

@@ -115,7 +115,12 @@ struct Gates {
 
 // With `mixes`, the task starts from `update` and `residual` is its result.
 struct MhcPreTask {
-  static constexpr int kTile = 8;  // tokens that the tuned CUDA kernel projects at once
+  static constexpr int kTile = 8;               // tokens that the tuned CUDA kernel projects at once
+  static constexpr int kTunedSliceWidth = 256;  // the weights of that many columns fill a block's registers
+  // What the blocks of the single pass exchange.
+  static constexpr int kMailboxes = 8;
+  static constexpr int kMailWords = kMailboxes * kTile * 32;  // for each block
+  static constexpr int kMostBlocks = 160;
 
   MhcShape shape;
   bool mixes;
@@ -130,8 +135,8 @@ struct MhcPreTask {
   // CUDA only. The columns are cut into slices, whose sums are added in order.
   int slice_width;
   int slices;
-  float* partials;     // [tokens, slices, sums_width]
-  uint32_t* arrivals;  // per tile, the slices that are done
+  float* partials;  // [tokens, slices, sums_width]
+  uint64_t* mail;   // the same memory, for the schedule that has no partials
 
   template <Backend>
   void run(const Context& context) const;
@@ -140,6 +145,12 @@ struct MhcPreTask {
 // Runs in three steps. Per token: the gradient of the collapse weights, a dot product over the row. Per token
 // again: back through the gates, to its `terms`. Per column: the gradients of the residual and of fn.
 struct MhcPreBackwardTask {
+  // The tuned CUDA kernel of the last step: its tokens and columns at a time, and what it asks of a device.
+  static constexpr int kTile = 16;
+  static constexpr int kTunedSpan = 128;
+  static constexpr int kTunedSharedBytes = 160 << 10;
+  static constexpr int kCudaGateRun = 32;  // CUDA adds the gate terms of that many tokens into the first's
+
   MhcShape shape;
   Streams residual;
   Gates gates;
@@ -158,15 +169,24 @@ struct MhcPreBackwardTask {
   float* gate_terms;     // [tokens, rows + 3]: each token's term of the gradients of base, then of scale
   int64_t chunk_tokens;  // tokens whose terms of fn's gradient are added by one thread
   int64_t chunks;
-  float* fn_partials;  // [chunks, rows, n H]
+  float* fn_partials;        // [chunks, rows, n H]
+  Rows grad_collapsed_rows;  // `grad_collapsed` with a norm, else `grad_layer_input`
+  bool tuned;
+  // With `mixes`, which needs `tuned`, the gradient goes on through `update`: `grad_residual` is that of its
+  // residual, and the gradients of its post and comb are partial sums, [spans, tokens, ...].
+  bool mixes;
+  MhcPostBackwardTask update;
 
+  MOESAIC_SHARED float* fn_partial(int64_t chunk, int row, int stream) const {
+    return fn_partials + shape.offset(chunk * gates.rows + row, stream);
+  }
+  MOESAIC_SHARED int gate_terms_width() const { return gates.rows + 3; }
   MOESAIC_SHARED int terms_width() const {
     return static_cast<int>(round_up(gates.rows + gates.streams + 1, 4));
   }
   template <class T>
   MOESAIC_SHARED const T* collapsed_gradient(int64_t token) const {
-    return gates.norm_weight != nullptr ? static_cast<const T*>(grad_collapsed) + token * shape.hidden
-                                        : grad_layer_input.at<T>(token);
+    return grad_collapsed_rows.at<T>(token);
   }
 
   // Reads everything before it writes anything: a load cannot pass a store that might alias it, and one
@@ -216,7 +236,7 @@ struct MhcPreBackwardTask {
     });
 
     float* own_terms = terms + token * terms_width();
-    float* own_gate_terms = gate_terms + token * (gates.rows + 3);
+    float* own_gate_terms = gate_terms + token * gate_terms_width();
     each_row([&](int part, int row, float grad) {
       own_gate_terms[row] = grad;
       own_terms[row] = grad * scale[part] * inverse_rms;

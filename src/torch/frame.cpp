@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "core/formats.h"
-#include "cuda/fill.h"
+#include "cuda/device.h"
 
 namespace moesaic::torch {
 namespace {

@@ -61,7 +61,7 @@ class Frame {
   StableIValue* stack_;
   int read_ = 0;
   std::vector<Tensor> owned_;
-  std::array<Result, 6> results_;
+  std::array<Result, 9> results_;
   std::exception_ptr failure_;
   int32_t first_dtype_ = -1;  // PyTorch's, for an output of a dtype that the library sees as opaque
   Context context_;

@@ -107,9 +107,19 @@ TEST(Mhc, GradientsMatchDifferences) {
                        {d_mixed.out(), d_fn.out(), d_scale.out(), d_base.out(), d_norm.out()});
     });
     run([&](const Context& c) {
-      mhc_post_backward(c, d_mixed.view, layer.update(), layer.residual.view,
-                        {d_x.out(), d_residual.out(), d_post.out(), d_comb.out()});
+      mhc_post_backward(c, d_mixed.view, layer.update(), layer.residual.view, d_residual.out(),
+                        {d_x.out(), d_post.out(), d_comb.out()});
     });
+    std::array<Tensor, 8> fused;
+    run([&](const Context& c) {
+      mhc_post_pre_backward(c, {grads.x.view, grads.post.view, grads.comb.view, {}, grads.residual.view},
+                            layer.update(), layer.residual.view, mixed.view, weights, options,
+                            results.saved.view,
+                            {fused[0].out(), fused[1].out(), fused[2].out(), fused[3].out(), fused[4].out()},
+                            {fused[5].out(), fused[6].out(), fused[7].out()});
+    });
+    EXPECT_TRUE(fused[0] == d_residual && fused[1] == d_fn && fused[2] == d_scale && fused[3] == d_base);
+    EXPECT_TRUE(fused[4] == d_norm && fused[5] == d_x && fused[6] == d_post && fused[7] == d_comb);
     expect_gradient(layer.fn, d_fn, loss, 5e-4F);
     expect_gradient(layer.scale, d_scale, loss);
     expect_gradient(layer.base, d_base, loss);

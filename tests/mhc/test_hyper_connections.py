@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.calls import capture, evaluate, gpu_only, in_float64
+from support.calls import capture, evaluate, gpu_only, in_float64, map_tensors
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import mhc_arguments, normal
 
@@ -63,8 +63,9 @@ def rounding_noise(operation, arguments, exact):
     """How far the roundings that the contract prescribes move each gradient from float64."""
     _, rounded = evaluate(getattr(reference, operation), arguments, list(exact))
     noise = {name: peak(rounded[name] - exact[name]) for name in exact}
-    # These three sum the same terms, and the small two have too few values for a steady maximum.
-    return noise | dict.fromkeys(("scale", "base"), max(noise[name] for name in ("fn", "scale", "base")))
+    # Each group sums the same terms, and its small members have too few values for a steady maximum.
+    noise |= dict.fromkeys(("scale", "base"), max(noise[name] for name in ("fn", "scale", "base")))
+    return noise | ({"post": max(noise["post"], noise["comb"])} if "post" in noise else {})
 
 
 def check_with_gradients(operation, arguments):
@@ -101,7 +102,7 @@ def test_four_bf16_streams_at_every_width(device, hidden, operation, extras):
 @every_form
 @pytest.mark.parametrize("tokens", [1, 8, 9, 16, 17, 65, 128, 129, 257, 385, 513, 1024, 2309, 8192])
 def test_four_bf16_streams_at_every_token_count(device, tokens, operation, extras):
-    hidden = 1024 if device == "cuda" else 16
+    hidden = 2048 if device == "cuda" else 16
     check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, BF16, device, extras))
 
 
@@ -109,7 +110,13 @@ def test_four_bf16_streams_at_every_token_count(device, tokens, operation, extra
 @pytest.mark.parametrize("streams", [3, 4])
 @pytest.mark.parametrize(
     "options",
-    [{"sinkhorn_iters": 1}, {"sinkhorn_iters": 2}, {"sinkhorn_iters": 50}, {"rms_eps": 0.5, "hc_eps": 0.05}],
+    [
+        {"sinkhorn_iters": 1},
+        {"sinkhorn_iters": 2},
+        {"sinkhorn_iters": 50},
+        {"hc_eps": 0.0},
+        {"rms_eps": 0.5, "hc_eps": 0.05},
+    ],
 )
 def test_options(device, operation, streams, options):
     arguments = mhc_arguments(operation, 21, streams, 64, BF16, device) | options
@@ -131,6 +138,13 @@ def test_saturated_coefficients(device):
     outputs, gradients = evaluate(moesaic.mhc_pre, arguments, ["residual", "fn", "scale", "base"])
     check_outputs("mhc_pre", arguments, outputs)
     assert all(gradient.isfinite().all() for gradient in gradients.values())
+
+
+def test_many_rounds_on_a_matrix_with_zeros(device):
+    """With no eps, the factors of its rows and columns part without bound."""
+    arguments = mhc_arguments("mhc_pre", 2, 4, 64, BF16, device) | {"hc_eps": 0.0, "sinkhorn_iters": 500}
+    arguments["base"][8:].view(4, 4)[1:, 1:] = -1000
+    check_outputs("mhc_pre", arguments, moesaic.mhc_pre(**arguments))
 
 
 @every_form
@@ -186,6 +200,44 @@ def test_fused_equals_unfused(device, dtype, streams, hidden, extras):
         assert_same_bits(
             moesaic.mhc_post_pre(**arguments), (residual, *moesaic.mhc_pre(residual, **pre_arguments))
         )
+
+
+@pytest.mark.parametrize("hidden", [72, 4096, 7168])
+def test_fused_gradients_equal_unfused(device, hidden):
+    """Both round the new residual's gradient alike, so no allowance for that rounding hides an error here."""
+
+    def unfused(**arguments):
+        post_arguments, pre_arguments = split_fused(arguments)
+        return moesaic.mhc_pre(moesaic.mhc_post(**post_arguments), **pre_arguments)
+
+    for tokens in (1, 1001) if device == "cuda" else (1, 5):
+        arguments = mhc_arguments("mhc_post_pre", tokens, 4, hidden, BF16, device)
+        _, expected = evaluate(unfused, arguments, arguments)
+        _, actual = evaluate(lambda **given: moesaic.mhc_post_pre(**given)[1:], arguments, arguments)
+        for name in ("post", "comb"):  # these are added up in another order
+            exact = expected.pop(name)
+            assert_near(actual.pop(name), exact, absolute=1e-5 * peak(exact), name=name)
+        assert_same_bits(actual, expected)
+
+
+@gpu_only
+@every_form
+@pytest.mark.parametrize("hidden", [2056, 8192])
+def test_many_strided_tokens_have_the_bits_of_few_dense_ones(device, hidden, operation, extras):
+    """Many tokens take the single pass: here a slice of each sequence, expanded, with NaN among them."""
+    arguments = mhc_arguments(operation, 7 * 334, 4, hidden, BF16, device, extras)
+    arguments["residual"][5::11] = math.nan
+    sliced = select_tokens(arguments, torch.arange(7 * 334, device=device).view(7, 334))
+    sliced = select_tokens(sliced, (slice(None), slice(1, None)))
+    function, wrt = getattr(moesaic, operation), [name for name in PER_TOKEN_ARGUMENTS if name in arguments]
+    for given in (sliced, sliced | {"residual": sliced["residual"][..., :1, :].expand(-1, -1, 4, -1)}):
+        dense = map_tensors(torch.Tensor.contiguous, given)
+        outputs, gradients = evaluate(function, given, wrt)
+        assert_same_bits(gradients, evaluate(function, dense, wrt)[1])
+        for few in ((0, slice(40)), (-1, slice(-40, None))):
+            assert_same_bits(
+                [output[few] for output in outputs], evaluate(function, select_tokens(dense, few))[0]
+            )
 
 
 @every_form

@@ -73,11 +73,22 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A thread per token, in blocks of one warp to spread over the GPU.
+static_assert(MhcPreBackwardTask::kCudaGateRun == kWarp);
 template <int N>
 __global__ void __launch_bounds__(kWarp)
     gates_backward_kernel(const __grid_constant__ MhcPreBackwardTask task) {
   await_inputs();
   if (global_thread() < task.shape.tokens) task.backward_gates<N>(global_thread());
+  __syncwarp();
+  const int width = task.gate_terms_width();
+  const int64_t first = int64_t{blockIdx.x} * kWarp;
+  for (int i = lane_id(); i < width; i += kWarp) {
+    float* terms = task.gate_terms + first * width + i;
+    double sum = 0;
+#pragma unroll
+    for (int t = 0; t < kWarp; ++t) sum += first + t < task.shape.tokens ? terms[t * width] : 0;
+    *terms = static_cast<float>(sum);
+  }
 }
 
 }  // namespace
@@ -88,8 +99,8 @@ void MhcPreBackwardTask::run<Backend::Cuda>(const Context& context) const {
     launch(context, collapse_backward_kernel<decltype(build)>, {shape.tokens, kThreads}, *this);
   });
   launch(context, shape.streams == 4 ? gates_backward_kernel<4> : gates_backward_kernel<0>,
-         {ceil_div(shape.tokens, kWarp), kWarp}, *this);
-  launch_column_gradients(context, *this);
+         {.blocks = ceil_div(shape.tokens, kWarp), .threads = kWarp, .starts_early = false}, *this);
+  tuned ? launch_tuned_columns(context, *this) : launch_general_columns(context, *this);
 }
 
 }  // namespace moesaic

@@ -1,13 +1,12 @@
 // From a token's partial sums to its outputs, a block per token. Three warps collapse the streams while the
-// fourth runs Sinkhorn. The tuned build fetches the whole token into shared memory in one go, since it has
-// few registers to keep loads in flight with: its blocks must fit beside those of the projection.
-#include "cuda/async.cuh"
+// fourth runs Sinkhorn. The tuned build fetches the whole token into shared memory in one go, while it adds
+// up the sums.
 #include "mhc/cuda/streams.cuh"
 
 namespace moesaic::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = kSumParts;
 constexpr int kCollapsers = (kWarps - 1) * kWarp;
 constexpr int kStep = kCollapsers * 8;
 
@@ -22,7 +21,7 @@ class Collapse {
     float scale[kMostSums];
     float base[kMostSums];
     float logits[kMostSums];
-    float squares_of_warp[kWarps - 1];
+    float squares[kWarps - 1][kWarp];
   };
 
   __device__ __forceinline__ Collapse(const MhcPreTask& task, Memory& memory, T* stage)
@@ -46,8 +45,7 @@ class Collapse {
     const T* first = task_.residual.at<T>(token_, 0);
     for (int column = threadIdx.x * 8; column < shape_.hidden; column += kStep) {
       Build::each_stream(shape_, [&](int i) {
-        copy_async<Reuse::Never>(stage_ + i * shape_.hidden + column,
-                                 first + i * task_.residual.stride + column);
+        copy_async(stage_ + i * shape_.hidden + column, first + i * task_.residual.stride + column);
       });
     }
     commit_copies();
@@ -81,8 +79,7 @@ class Collapse {
   }
 
   __device__ __forceinline__ float sum(int i) const {
-    const auto& parts = memory_.sums_of_warp;
-    return (parts[0][i] + parts[1][i]) + (parts[2][i] + parts[3][i]);
+    return add_parts([&](int part) { return memory_.sums_of_warp[part][i]; });
   }
   __device__ __forceinline__ float logit(int row) const {
     return Gates::logit(sum(row), gates_.inverse_rms(sum(gates_.rows)), memory_.scale[row],
@@ -116,15 +113,18 @@ class Collapse {
     T* output = static_cast<T*>(task_.layer_input) + token_ * shape_.hidden;
     T* unnormed = kStaged ? stage_ : output;
     if (kStaged) await_copies<0>();
-    float squares = 0;
-    for (int column = threadIdx.x * 8; column < shape_.hidden; column += kStep) {
-      typename Build::Vectors streams;
-      Build::load_streams(shape_, first, stride, column, streams);
+    float squares = 0;  // lane s holds those of slice s, as in the single pass
+    for (int slice = threadIdx.x / kWarp; slice * kWarp * 8 < shape_.hidden; slice += kWarps - 1) {
+      const int column = (slice * kWarp + lane_id()) * 8;
+      const bool present = column < shape_.hidden;
+      typename Build::Vectors streams = {};
+      if (present) Build::load_streams(shape_, first, stride, column, streams);
       const Vector<T> collapsed = Build::collapse(shape_, streams, weights);
       if (normed) {
-        squares = dot(collapsed, collapsed, squares);
-        Build::store(shape_, unnormed, column, collapsed);
-      } else {
+        const float own_squares = slice_squares(collapsed, present);
+        if (slice % kWarp == lane_id()) squares += own_squares;
+        if (present) Build::store(shape_, unnormed, column, collapsed);
+      } else if (present) {
         Build::store(shape_, output, column, collapsed);
       }
     }
@@ -132,17 +132,16 @@ class Collapse {
   }
 
   __device__ __forceinline__ void normalize(const T* unnormed, float squares, T* output) {
-    squares = reduce_lanes(squares, Sum{});
-    if (lane_id() == 0) memory_.squares_of_warp[threadIdx.x / kWarp] = squares;
+    auto& parts = memory_.squares;
+    parts[threadIdx.x / kWarp][lane_id()] = squares;
     barrier_wait(1, kCollapsers);
-    const auto& parts = memory_.squares_of_warp;
-    const float inverse = gates_.inverse_norm(parts[0] + parts[1] + parts[2], shape_.hidden);
+    squares = reduce_lanes(parts[0][lane_id()] + parts[1][lane_id()] + parts[2][lane_id()], Sum{});
+    const float inverse = gates_.inverse_norm(squares, shape_.hidden);
 #pragma unroll 3
     for (int column = threadIdx.x * 8; column < shape_.hidden; column += kStep) {
       const Vector<float> weights = Build::load(shape_, gates_.norm_weight, column);
-      const Vector<T> values = Build::load(shape_, unnormed, column);
       Build::store(shape_, output, column,
-                   Vector<T>::generate([&](int e) { return values[e] * inverse * weights[e]; }));
+                   normalized(Build::load(shape_, unnormed, column), inverse, weights));
     }
   }
 
@@ -155,33 +154,21 @@ class Collapse {
 };
 
 template <class Build>
-__global__ void __maxnreg__(Build::kStreams > 0 ? 48 : 128)
-    collapse_kernel(const __grid_constant__ MhcPreTask task, bool overlapped) {
+__global__ void __launch_bounds__(kWarps* kWarp) collapse_kernel(const __grid_constant__ MhcPreTask task) {
   extern __shared__ uint4 stage[];
   __shared__ typename Collapse<Build>::Memory memory;
-  release_next_kernel();
-  if (overlapped) {
-    if (threadIdx.x == 0) await_signals(task.arrivals + blockIdx.x / MhcPreTask::kTile, task.slices);
-    __syncthreads();
-  } else {
-    await_previous_kernel();
-  }
+  await_inputs();
   Collapse<Build>(task, memory, reinterpret_cast<typename Build::T*>(stage)).run();
 }
 
 }  // namespace
 
-void launch_collapse(const Context& context, const MhcPreTask& task, bool overlapped) {
+void launch_collapse(const Context& context, const MhcPreTask& task) {
   with_mhc_build(task.shape, [&](auto build) {
     using Build = decltype(build);
-    const bool staged = Collapse<Build>::kStaged;
-    const size_t stage_bytes = staged ? task.shape.offset(1, 0) * sizeof(typename Build::T) : 0;
-    launch(context, collapse_kernel<Build>,
-           {.blocks = task.shape.tokens,
-            .threads = kWarps * kWarp,
-            .shared_bytes = stage_bytes,
-            .all_shared = staged},
-           task, overlapped);
+    const size_t stage_bytes =
+        Collapse<Build>::kStaged ? task.shape.offset(1, 0) * sizeof(typename Build::T) : 0;
+    launch(context, collapse_kernel<Build>, {task.shape.tokens, kWarps * kWarp, stage_bytes}, task);
   });
 }
 

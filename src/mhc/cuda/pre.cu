@@ -1,29 +1,30 @@
-// The schedule of mhc_pre, mhc_post_pre and mhc_head: a projection kernel, then a collapse kernel.
-//
-// For many tokens the collapse runs beside the projection, a few tiles behind it, and finds the residual
-// still in L2; memory then sees the residual once. It is the same two kernels either way, so the bits are
-// too.
-//
-// This cannot hang. The projection waits for nobody, and dependent launch starts the collapse only when every
-// block of the projection is running or done. Where there is no dependent launch they simply run in turn.
+// The schedule of mhc_pre, mhc_post_pre and mhc_head: a single pass, or a projection and then a collapse.
+// Both add in the same order, so the choice does not show in the bits.
 #include "mhc/cuda/streams.cuh"
 
 namespace moesaic {
+namespace {
+
+bool suits_single_pass(const MhcPreTask& task) {
+  // A residual under this size stays in L2 anyway, and two kernels start sooner than a cooperative one.
+  constexpr int64_t kFewestBytes = 8 << 20;
+  // A smaller team owns more tokens of each tile than it can answer in time.
+  constexpr int kFewestSlices = 8;
+  return task.shape.offset(task.shape.tokens, 0) * 2 > kFewestBytes && task.slices >= kFewestSlices;
+}
+
+}  // namespace
 
 template <>
 void MhcPreTask::run<Backend::Cuda>(const Context& context) const {
-  if (!shape.is_tuned()) {
+  if (shape.is_tuned()) {
+    if (suits_single_pass(*this) && cuda::launch_single_pass(context, *this)) return;
+    cuda::launch_tuned_projection(context, *this);
+  } else {
     if (mixes) update.run<Backend::Cuda>(context);
     cuda::launch_general_projection(context, *this);
-    return cuda::launch_collapse(context, *this, false);
   }
-  // A residual under this size stays in L2 anyway, and zeroing the arrivals would only add a launch.
-  constexpr int64_t kLargestInL2 = 12 << 20;
-  const bool overlapped =
-      cuda::device_info(context).hopper_code && shape.offset(shape.tokens, 0) * 2 > kLargestInL2;
-  if (overlapped) cuda::fill_bytes(context, arrivals, ceil_div(shape.tokens, kTile) * sizeof(uint32_t), 0);
-  cuda::launch_tuned_projection(context, *this, overlapped);
-  cuda::launch_collapse(context, *this, overlapped);
+  cuda::launch_collapse(context, *this);
 }
 
 }  // namespace moesaic

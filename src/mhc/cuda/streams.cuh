@@ -2,6 +2,7 @@
 // vectors, and in a general one for each dtype, with N = 0.
 #pragma once
 
+#include "cuda/async.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/vector.cuh"
@@ -46,30 +47,34 @@ struct MhcBuild {
   }
 
   // start(e) + the sum over the streams of weight(i) * streams[i][e], rounded once.
-  template <class Start, class Weight>
-  static __device__ __forceinline__ Vector<T> blend(const MhcShape& shape, const Start& start,
-                                                    const Vectors& streams, const Weight& weight) {
-    float sums[8];
+  template <int kWidth, class Start, class Weight>
+  static __device__ __forceinline__ Vector<T, kWidth> blend(const MhcShape& shape, const Start& start,
+                                                            const Vector<T, kWidth>* streams,
+                                                            const Weight& weight) {
+    float sums[kWidth];
 #pragma unroll
-    for (int e = 0; e < 8; ++e) sums[e] = start(e);
+    for (int e = 0; e < kWidth; ++e) sums[e] = start(e);
     each_stream(shape, [&](int i) {
       const float w = weight(i);
 #pragma unroll
-      for (int e = 0; e < 8; ++e) sums[e] = fmaf(w, streams[i][e], sums[e]);
+      for (int e = 0; e < kWidth; ++e) sums[e] = fmaf(w, streams[i][e], sums[e]);
     });
-    return Vector<T>::generate([&](int e) { return sums[e]; });
+    return Vector<T, kWidth>::generate([&](int e) { return sums[e]; });
   }
 
-  static __device__ __forceinline__ Vector<T> collapse(const MhcShape& shape, const Vectors& streams,
-                                                       const float* weights) {
+  template <int kWidth>
+  static __device__ __forceinline__ Vector<T, kWidth> collapse(const MhcShape& shape,
+                                                               const Vector<T, kWidth>* streams,
+                                                               const float* weights) {
     return blend(
         shape, [](int) { return 0.F; }, streams, [&](int i) { return weights[i]; });
   }
 
   // One stream of the new residual. Fused and unfused kernels both call this, which is why their bits agree.
-  static __device__ __forceinline__ Vector<T> mix(const MhcShape& shape, const Vector<T>& x,
-                                                  const Vectors& streams, const float* post,
-                                                  const float* comb, int target) {
+  template <int kWidth>
+  static __device__ __forceinline__ Vector<T, kWidth> mix(const MhcShape& shape, const Vector<T, kWidth>& x,
+                                                          const Vector<T, kWidth>* streams, const float* post,
+                                                          const float* comb, int target) {
     const float weight = post[target];
     return blend(
         shape, [&](int e) { return weight * x[e]; }, streams,
@@ -92,6 +97,37 @@ __device__ __forceinline__ float dot(const A& a, const B& b, float sum) {
   return sum;
 }
 
+// A token's sums over the slices: slice s goes to part s % kSumParts, in rising order, and then this.
+inline constexpr int kSumParts = 4;
+template <class Part>
+__device__ __forceinline__ float add_parts(const Part& part) {
+  return (part(0) + part(1)) + (part(2) + part(3));
+}
+
+// The norm's sum of squares over the 256 columns that a warp holds.
+template <class T>
+__device__ __forceinline__ float slice_squares(const Vector<T>& values, bool present) {
+  const float squares = dot(values, values, 0);
+  return reduce_lanes(present ? squares : 0, Sum{});
+}
+
+template <class T>
+__device__ __forceinline__ Vector<T> normalized(const Vector<T>& values, float inverse,
+                                                const Vector<float>& weights) {
+  return Vector<T>::generate([&](int e) { return values[e] * inverse * weights[e]; });
+}
+
+// A token's, for four streams. Copied whole, they take five loads and stay in registers.
+struct alignas(16) Coefficients {
+  static constexpr int kPieces = 5;  // of 16 bytes
+  float comb[16];
+  float post[4];
+
+  static __device__ __forceinline__ const float* piece(const MhcPostTask& update, int64_t token, int i) {
+    return i < 4 ? update.comb + token * 16 + i * 4 : update.post + token * 4;
+  }
+};
+
 // Two floats as bfloat16 pairs whose sum has 16 good bits, for the tensor cores.
 struct SplitPair {
   uint32_t high;
@@ -109,13 +145,15 @@ void moesaic::MhcPostTask::run<moesaic::Backend::Cuda>(const Context& context) c
 
 namespace moesaic::cuda {
 
-// The steps of the forward pass, each in a file of its own. With `overlapped`, the second runs beside the
-// first and follows it tile by tile through task.arrivals.
-void launch_tuned_projection(const Context& context, const MhcPreTask& task, bool overlapped);
+// The steps of the forward pass, each in a file of its own.
+void launch_tuned_projection(const Context& context, const MhcPreTask& task);
 void launch_general_projection(const Context& context, const MhcPreTask& task);
-void launch_collapse(const Context& context, const MhcPreTask& task, bool overlapped);
+void launch_collapse(const Context& context, const MhcPreTask& task);
+// All of them at once. False, with nothing launched, if the device cannot hold it.
+bool launch_single_pass(const Context& context, const MhcPreTask& task);
 
 // The last step of the backward pass.
-void launch_column_gradients(const Context& context, const MhcPreBackwardTask& task);
+void launch_tuned_columns(const Context& context, const MhcPreBackwardTask& task);
+void launch_general_columns(const Context& context, const MhcPreBackwardTask& task);
 
 }  // namespace moesaic::cuda
