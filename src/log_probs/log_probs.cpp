@@ -169,10 +169,9 @@ Collective log_probs_stage(const Context& context, const View& logits, const Vie
   call.check_range(stage.first_token, "stage.first_token", 0, task.call.vocabulary.tokens - task.tokens);
   task.state =
       call.output<uint64_t>(stage.state, "stage.state", DType::Int64, {task.tokens, kLogProbsStateWords});
-  task.is_first = stage.index == 0;
-  task.is_second = stage.index == 1;
+  task.index = static_cast<int>(stage.index);
   task.produced = sweeps[stage.index];
-  if (!task.is_first) {
+  if (task.index > 0) {
     task.absorbed = sweeps[stage.index - 1];
     const int64_t copies = collective_after(task.absorbed) == Collective::Gather ? shard.ranks : 1;
     const View received = stage.received.value_or(View::dense(nullptr, DType::Int64, {0}, context.device));

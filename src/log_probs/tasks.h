@@ -99,8 +99,7 @@ struct StageTask {
   int ranks;
   int64_t first_token;
   int64_t tokens;
-  bool is_first;
-  bool is_second;  // `received` then ends with each rank's first and last id
+  int index;  // in stage 1, `received` ends with each rank's first and last id
   Sweep absorbed;
   Sweep produced;
   uint64_t* state;

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cpu/parallel.h"
-#include "log_probs/drivers.h"
+#include "log_probs/stages.h"
 
 namespace moesaic {
 namespace {
@@ -67,6 +67,16 @@ class Worker {
     std::fill_n(words, kMostSweepWords, 0);
     const SweepFilter filter(selection, sweep);
     for_each_vector_of(list, [&](Bits keys, Bits counts) { add(filter, keys, counts); });
+  }
+
+  template <class List, class Body>
+  static void with_list(const List& list, const Body& body) {
+    body(list);
+  }
+
+  template <class List>
+  void search_list(const List& list, const SweepPlan& plan) {
+    run_sweeps(*this, task_, {Sweep::Extent}, plan, [&](Sweep sweep) { sweep_list(list, sweep); });
   }
 
   uint32_t count_ties_before() const {

@@ -16,28 +16,42 @@ struct RowStream {
   int columns;
   int head;  // columns before the first aligned vector
   int vectors;
+  int origin = 0;  // where the walk starts, and which way it goes
+  int direction = 1;
 
   __device__ __forceinline__ RowStream(const T* first, int count)
       : row(first),
         columns(count),
         head(min(count, static_cast<int>((0 - reinterpret_cast<uint64_t>(first)) % 16 / sizeof(T)))),
-        vectors((count - head) / kWidth) {}
+        vectors((count - head) / kWidth) {
+    __builtin_assume(__isGlobal(row));
+  }
+
+  __device__ __forceinline__ RowStream reversed() const {
+    RowStream stream = *this;
+    stream.origin = vectors - 1;
+    stream.direction = -1;
+    return stream;
+  }
+
+  __device__ __forceinline__ Piece vector(int index) const {
+    return Piece::load(reinterpret_cast<const T*>(reinterpret_cast<const Piece*>(row + head) +
+                                                  (origin + direction * index)));
+  }
 
   // Calls `visit(piece, index)` for vectors [begin, end), with kInFlight loads a thread under way at once.
   template <int kInFlight = 4, class Visit>
   __device__ __forceinline__ void for_each_vector(int begin, int end, const Visit& visit) const {
-    const Piece* pieces = reinterpret_cast<const Piece*>(row + head);
     const int step = blockDim.x;
     for (int first = begin + threadIdx.x; first < end; first += kInFlight * step) {
+      // A load that may be skipped would keep its registers from any other use, so the last vector is read
+      // again.
       Piece loaded[kInFlight];
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        if (first + j * step < end)
-          loaded[j] = Piece::load(reinterpret_cast<const T*>(pieces + first + j * step));
-      }
+      for (int j = 0; j < kInFlight; ++j) loaded[j] = vector(min(first + j * step, end - 1));
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (first + j * step < end) visit(loaded[j], first + j * step);
+        if (j == 0 || first + j * step < end) visit(loaded[j], first + j * step);
       }
     }
   }
@@ -59,10 +73,25 @@ struct RowStream {
     for_each_leftover([&](int column) { visit(to_float(row[column]), KeyFormat::of(row[column])); });
   }
 
- private:
+  // NaN if any is.
+  static __device__ __forceinline__ float largest_in(const Piece& piece) {
+    float largest = piece[0];
+#pragma unroll
+    for (int i = 1; i < kWidth; ++i) largest = MaxKeepingNaN{}(largest, piece[i]);
+    return largest;
+  }
   static __device__ __forceinline__ uint32_t key_in(const Piece& piece, int i) {
     if constexpr (sizeof(T) == 4) return KeyFormat::of(piece[i]);
-    return KeyFormat::of_short(i % 2 == 0 ? piece.words[i / 2] & 0xffffU : piece.words[i / 2] >> 16);
+    // KeyFormat::of_short for a pair. Multiplying by 1 and adding 0 turns -0 into 0.
+    uint32_t pair = piece.words[i / 2];
+    if constexpr (std::is_same_v<T, BFloat16>)
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3f803f80U), "r"(0U));
+    if constexpr (std::is_same_v<T, Half>)
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3c003c00U), "r"(0U));
+    uint32_t signs;
+    asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(signs) : "r"(pair));
+    pair ^= signs | 0x80008000U;
+    return i % 2 == 0 ? pair & 0xffffU : pair >> 16;
   }
 };
 

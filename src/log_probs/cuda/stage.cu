@@ -1,6 +1,7 @@
 // One stage of log-probs over a sharded vocabulary: a block per token.
 #include "cuda/launch.cuh"
 #include "log_probs/cuda/worker.cuh"
+#include "log_probs/stages.h"
 
 namespace moesaic {
 namespace {
@@ -13,12 +14,12 @@ constexpr int kListCapacity = 1024;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8) stage_kernel(const __grid_constant__ StageTask task) {
-  __shared__ DeviceSelection selection;
-  __shared__ uint64_t words[kMostSweepWords];
-  __shared__ alignas(16) WorkerMemory<kListCapacity> memory;
+  // Every other stage goes backwards, and so starts with the rows that the one before left in L2.
+  const int64_t index = task.index % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  start_token(task.call, task.first_token + index);
   await_inputs();
-  BlockWorker<T, kListCapacity> worker(task.call, task.first_token + blockIdx.x, selection, words, memory);
-  Stage(worker, task, blockIdx.x).run();
+  BlockWorker<T, kListCapacity> worker;
+  Stage(worker, task, index).run();
 }
 
 }  // namespace
@@ -26,8 +27,10 @@ __global__ void __launch_bounds__(kThreads, 8) stage_kernel(const __grid_constan
 template <>
 void StageTask::run<Backend::Cuda>(const Context& context) const {
   const bool reads_logits = produced.kind < Sweep::Ties;
+  const Launch with_list{tokens, kThreads, kSharedBytesWith<WorkerMemory<kListCapacity>>};
+  const Launch without_list{tokens, kWarp, kSharedBytesWith<WorkerMemory<1>>};
   with_float_type(call.vocabulary.format.dtype, [&](auto type) {
-    launch(context, stage_kernel<decltype(type)>, {tokens, reads_logits ? kThreads : kWarp}, *this);
+    launch(context, stage_kernel<decltype(type)>, reads_logits ? with_list : without_list, *this);
   });
 }
 

@@ -4,18 +4,21 @@
 // row where that could matter is handed back for the general search.
 #pragma once
 
-#include "log_probs/cuda/worker.cuh"
+#include "log_probs/cuda/sweeps.cuh"
 
 namespace moesaic::cuda {
+
+struct HistogramMemory {
+  static constexpr int kBins = 8192;
+  static constexpr int kMostParts = 8;  // blocks that can share a row
+  alignas(16) uint32_t counts[kBins];
+  float top;
+};
 
 template <int kThreads>
 class ValueHistogram {
  public:
-  static constexpr int kBins = 8192;
-  struct Memory {
-    alignas(16) uint32_t counts[kBins];
-    float top;
-  };
+  using Memory = HistogramMemory;
 
   __device__ ValueHistogram(const LogProbsTask& task, DeviceSelection& selection, Memory& memory)
       : task_(task), selection_(selection), memory_(memory) {}
@@ -94,7 +97,7 @@ class ValueHistogram {
       reinterpret_cast<uint4*>(counts_)[i] = quads()[threadIdx.x * (kPerThread / 4) + i];
     if (selection_.top_k > 0) find_top_k_edge();
     if (selection_.has_top_p()) find_top_p_edge();
-    if (selection_.min_p > 0) Worker::lead([&] { selection_.apply_min_p(); });
+    if (selection_.min_p > 0) BlockSteps::lead([&] { selection_.apply_min_p(); });
     const float edge = selection_.edge;
     // An edge among the weightless logits at the bottom matters only to a target down there.
     const float target = selection_.target_logit;
@@ -105,10 +108,9 @@ class ValueHistogram {
     return true;
   }
 
-  static constexpr int kMostParts = 8;
-
  private:
-  using Worker = BlockWorker<BFloat16, 1>;
+  static constexpr int kBins = Memory::kBins;
+  static constexpr int kMostParts = Memory::kMostParts;
   static constexpr int kPerThread = kBins / kThreads;
   static constexpr uint32_t kTinyBits = 103U << 7;
   static constexpr uint32_t kHugeBits = kTinyBits + kBins / 2 - 1;
@@ -195,12 +197,11 @@ class ValueHistogram {
     // Empty bins above the top would have an infinite mass, but times a count of 0 that is still 0 in
     // integers.
     if (task_.with_entropy) {
-      Worker::sum_masses<true>(bins, filter.tempering, filter.lowest, words);
+      sum_masses<true>(bins, filter.tempering, filter.lowest, words);
     } else {
-      Worker::sum_masses<false>(bins, filter.tempering, filter.lowest, words);
+      sum_masses<false>(bins, filter.tempering, filter.lowest, words);
     }
-    if (task_.vocabulary.full_entropy)
-      Worker::sum_masses<true>(bins, filter.tempering, -kInfinity, words + 2);
+    if (task_.vocabulary.full_entropy) sum_masses<true>(bins, filter.tempering, -kInfinity, words + 2);
     if (threadIdx.x == 0) selection_.absorb(task_, {Sweep::Total}, words);
   }
 
