@@ -16,6 +16,9 @@ __device__ __forceinline__ uint32_t add_max(uint32_t a, uint32_t b, uint32_t c) 
   return __viaddmax_u32(a, b, c);
 }
 
+// `ranking_key` in fewer instructions. Here every NaN comes out of `ordered_key` as the largest integer.
+__device__ __forceinline__ uint32_t expert_key(float value) { return add_max(ordered_key(value), 1, 2) - 1; }
+
 // Each of Lanes lanes holds PerLane consecutive experts. All lanes of a warp must call the methods together.
 template <int Lanes, int PerLane>
 struct ExpertTeam {
@@ -140,8 +143,7 @@ struct UsualRows {
 };
 
 template <class Team>
-inline constexpr bool kHasUsualBuild =
-    Team::kLanes == kWarp&& Team::kPerLane % 4 == 0 && Team::kPerLane <= 12;
+inline constexpr bool kHasUsualBuild = (Team::kLanes == kWarp) && Team::kPerLane <= 16;
 
 // Calls `body` with the team for that many experts. Short rows share a warp.
 template <class Body>

@@ -93,14 +93,20 @@ struct ScaleWriter {
   int groups;
   bool packed;
 
+  MOESAIC_SHARED uint32_t* word(int64_t expert, int64_t row, unsigned group) const {
+    return words + expert * expert_stride + row * row_stride +
+           (packed ? group / kExponentsPerWord : group) * group_stride;
+  }
   MOESAIC_SHARED void write(int64_t expert, int64_t row, int group, float scale) const {
-    uint32_t* first = words + expert * expert_stride + row * row_stride;
+    write(word(expert, row, group), group, scale);
+  }
+  MOESAIC_SHARED void write(uint32_t* own_word, int group, float scale) const {
     const auto bits = bit_cast<uint32_t>(scale);
     if (!packed) {
-      first[group * group_stride] = bits;
+      *own_word = bits;
       return;
     }
-    auto* bytes = reinterpret_cast<uint8_t*>(first + group / kExponentsPerWord * group_stride);
+    auto* bytes = reinterpret_cast<uint8_t*>(own_word);
     const int own = group % kExponentsPerWord;
     bytes[own] = static_cast<uint8_t>(bits >> 23);
     for (int spare = 1; spare < kExponentsPerWord; ++spare) {

@@ -59,8 +59,8 @@ struct RouteTask {
     return group_key(best, second);
   }
   MOESAIC_SHARED bool beats(uint32_t key, int index, uint32_t other_key, int other_index) const {
-    return key > other_key ||
-           (key == other_key && (highest_wins ? index > other_index : index < other_index));
+    const bool wins_tie = highest_wins ? index > other_index : index < other_index;
+    return key + static_cast<uint32_t>(wins_tie) > other_key;  // no ranking key is the largest integer
   }
 
   template <Backend>

@@ -16,7 +16,7 @@ __device__ __forceinline__ void count_picks(int top_k, DType dtype, const typena
   // Only float32 loses bits to the tag, and only the last pick against the first loser matters.
   if (dtype == DType::Float32 &&
       __any_sync(kAllLanes, Team::may_tie(bound, Team::next_below(keys, bound)) && weight != 0)) {
-    Team::each([&](int j) { keys[j] = ranking_key(logits[j]); });
+    Team::each([&](int j) { keys[j] = expert_key(logits[j]); });
 #pragma unroll 1
     for (int r = 0; r < top_k; ++r) Team::pop_best(keys, Team::kIndexMask);
     Team::each([&](int j) { keys[j] = keys[j] == 0; });

@@ -11,9 +11,12 @@ using namespace cuda;
 constexpr int kThreads = 256;
 // Up to this many values the call is bound by latency, and 8 a lane shorten it. Beyond, 16 a lane halve the
 // cost of each group's division and make the store 16 bytes.
-constexpr int64_t kFewValues = 1 << 18;
-// The masked kernel's fixed grid: more blocks stream faster, fewer start sooner when few rows are live.
-constexpr int kMaskedBlocksPerMultiprocessor = 4;
+constexpr int64_t kFewValues = 1 << 23;
+// The masked kernel's fixed grid, in blocks to a multiprocessor. A second wave evens out the end of the
+// first; more would delay a call with few live rows.
+constexpr int kResidentBlocks = 4;
+constexpr int kMaskedBlocks = 2 * kResidentBlocks;
+constexpr int kSpreadBlocks = 2;
 
 __device__ __forceinline__ uint32_t encode_e4m3_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 890
@@ -48,46 +51,83 @@ __device__ __forceinline__ Vector<uint8_t, N> encode(const Encoding& encoding, c
   return codes;
 }
 
-template <class T, int N, bool kFused, bool kAligned>
-struct Quantizer {
-  // Quantizes one piece of an expert's first `rows` rows. The whole warp must call it.
-  static __device__ __forceinline__ void run(const QuantizeTask& task, const Divisor& pieces_per_row,
-                                             int64_t expert, int64_t rows, int64_t piece) {
+// Rows are unaligned or aligned. The usual call is so short that testing its options costs as much as its
+// work, so it has a build in which they are constants.
+enum class Path { Unaligned, Aligned, Usual };
+
+bool is_usual(const QuantizeTask& task) {
+  return task.dtype == DType::BFloat16 && task.x.is_flat() && task.group_shift == 7 && !task.encoding.int8 &&
+         !task.activation.weights;
+}
+
+// One piece of an expert's first `rows` rows. Finding it reads no memory.
+template <class T, int N, bool kFused, Path kPath>
+class Quantizer {
+ public:
+  __device__ __forceinline__ Quantizer(const QuantizeTask& task, const Divisor& pieces_per_row,
+                                       int64_t expert, int64_t rows, int64_t piece)
+      : task_(task) {
+    if constexpr (kPath == Path::Usual) {
+      task_.x.inner_sizes[0] = 0;
+      task_.group_shift = 7;
+      task_.encoding.int8 = false;
+      task_.activation.weights.rows.data = nullptr;
+    }
     const int64_t own_row = pieces_per_row.quotient(piece);
     const int column = static_cast<int>(piece - own_row * pieces_per_row.value) * N;
     // Lanes past the end work on the last row, to take part in the shuffles, and store nothing.
-    const int64_t row = expert * task.live.capacity + min(own_row, rows - 1);
-    const T* from = task.x.at<T>(row) + column;
-    Vector<T, N> values = load_vector<kAligned, N>(from, N);
+    live_ = own_row < rows;
+    row_ = expert * task.live.capacity + min(own_row, rows - 1);
+    from_ = task_.x.template at<T>(row_) + column;
+    codes_ = task.codes + row_ * task.width + column;
+    group_ = column >> task_.group_shift;
+    leads_ = (column & ((1 << task_.group_shift) - 1)) == 0;
+    scale_ = task.scales.word(expert, own_row, group_);
+  }
+
+  // The whole warp must call it.
+  __device__ __forceinline__ void run() const {
+    constexpr bool kAligned = kPath != Path::Unaligned;
+    Vector<T, N> values = load_vector<kAligned, N>(from_, N);
     if constexpr (kFused)
-      values = activate(task.activation, values, load_vector<kAligned, N>(from + task.width, N), row);
+      values = activate(task_.activation, values, load_vector<kAligned, N>(from_ + task_.width, N), row_);
 
     float largest[2] = {fabsf(values[0]), fabsf(values[1])};
 #pragma unroll
     for (int i = 2; i < N; ++i) largest[i % 2] = MaxKeepingNaN{}(largest[i % 2], fabsf(values[i]));
-    const int group_size = 1 << task.group_shift;
-    const GroupScale scale = task.encoding.scale_for(
-        reduce_lanes(MaxKeepingNaN{}(largest[0], largest[1]), MaxKeepingNaN{}, group_size / N));
+    const GroupScale scale = task_.encoding.scale_for(
+        reduce_lanes(MaxKeepingNaN{}(largest[0], largest[1]), MaxKeepingNaN{}, (1 << task_.group_shift) / N));
 
-    if (own_row >= rows) return;
-    store_vector<kAligned>(task.codes + row * task.width + column, encode(task.encoding, values, scale), N);
-    if ((column & (group_size - 1)) == 0)
-      task.scales.write(expert, own_row, column >> task.group_shift, scale.scale);
+    if (!live_) return;
+    store_vector<kAligned>(codes_, encode(task_.encoding, values, scale), N);
+    if (leads_) task_.scales.write(scale_, group_, scale.scale);
   }
+
+ private:
+  QuantizeTask task_;
+  int64_t row_;
+  const T* from_;
+  uint8_t* codes_;
+  uint32_t* scale_;
+  int group_;
+  bool live_;
+  bool leads_;
 };
 
 template <class Quantizer>
 __global__ void __launch_bounds__(kThreads)
     dense_kernel(const __grid_constant__ QuantizeTask task, const Divisor pieces_per_row) {
-  await_inputs();
-  Quantizer::run(task, pieces_per_row, 0, task.live.capacity, global_thread());
+  release_next_kernel();
+  const Quantizer quantizer(task, pieces_per_row, 0, task.live.capacity, global_thread());
+  await_previous_kernel();
+  quantizer.run();
 }
 
 // Each expert's live pieces are cut into runs of one warp, and the warps of a fixed grid stride over all
 // runs. A warp finds the expert of a run in a prefix sum that it holds for 64 experts at a time.
 template <class Quantizer>
-__global__ void __launch_bounds__(kThreads, kMaskedBlocksPerMultiprocessor)
-    masked_kernel(const __grid_constant__ QuantizeTask task, const Divisor pieces_per_row) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    masked_kernel(const __grid_constant__ QuantizeTask task, const Divisor pieces_per_row, uint32_t spread) {
   await_inputs();
   const auto runs_of = [&](uint32_t rows) {
     return static_cast<uint32_t>((rows * pieces_per_row.value + kWarp - 1) >> 5);
@@ -97,7 +137,9 @@ __global__ void __launch_bounds__(kThreads, kMaskedBlocksPerMultiprocessor)
     return static_cast<uint32_t>(expert < task.live.experts ? clamped<int64_t>(count, 0, task.live.capacity)
                                                             : 0);
   };
-  uint32_t run = blockIdx.x * (kThreads / kWarp) + warp_id();
+  // The first runs go round the first `spread` blocks, so that a few spread over all multiprocessors.
+  const uint32_t warp = warp_id();
+  uint32_t run = blockIdx.x < spread ? warp * spread + blockIdx.x : blockIdx.x * (kThreads / kWarp) + warp;
   for (int64_t first = 0; first < task.live.experts; first += 2 * kWarp) {
     const uint32_t even = rows_of(first + 2 * lane_id());
     const uint32_t odd = rows_of(first + 2 * lane_id() + 1);
@@ -110,21 +152,24 @@ __global__ void __launch_bounds__(kThreads, kMaskedBlocksPerMultiprocessor)
       const int expert = __shfl_sync(kAllLanes, 2 * lane_id() + is_odd, holder);
       const uint32_t rows = __shfl_sync(kAllLanes, is_odd ? odd : even, holder);
       const uint32_t start = __shfl_sync(kAllLanes, is_odd ? even_end : even_end - runs_of(even), holder);
-      Quantizer::run(task, pieces_per_row, first + expert, rows, int64_t{run - start} * kWarp + lane_id());
+      Quantizer(task, pieces_per_row, first + expert, rows, int64_t{run - start} * kWarp + lane_id()).run();
     }
     run -= total;
   }
 }
 
-template <class T, int N, bool kFused, bool kAligned>
+template <class T, int N, bool kFused, Path kPath>
 void launch_quantizer(const Context& context, const QuantizeTask& task) {
-  using Q = Quantizer<T, N, kFused, kAligned>;
+  using Q = Quantizer<T, N, kFused, kPath>;
   const Divisor pieces_per_row(task.width / N);
   const int64_t blocks = task.live.experts * ceil_div(task.live.capacity * pieces_per_row.value, kThreads);
   if constexpr (N == 16) {
-    const int64_t resident = device_info(context).multiprocessors * kMaskedBlocksPerMultiprocessor;
-    if (task.live.counts)
-      return launch(context, masked_kernel<Q>, {smaller(blocks, resident), kThreads}, task, pieces_per_row);
+    if (task.live.counts) {
+      const int64_t multiprocessors = device_info(context).multiprocessors;
+      const auto spread = static_cast<uint32_t>(smaller(blocks, kSpreadBlocks * multiprocessors));
+      return launch(context, masked_kernel<Q>, {smaller(blocks, kMaskedBlocks * multiprocessors), kThreads},
+                    task, pieces_per_row, spread);
+    }
   }
   launch(context, dense_kernel<Q>, {blocks, kThreads}, task, pieces_per_row);
 }
@@ -136,10 +181,12 @@ void QuantizeTask::run<Backend::Cuda>(const Context& context) const {
   with_float_type_and_flag(dtype, fused, [&](auto type, auto is_fused) {
     using T = decltype(type);
     constexpr bool kFused = decltype(is_fused)::value;
-    if (!x.aligned() || !is_aligned(codes)) return launch_quantizer<T, 16, kFused, false>(context, *this);
+    if (!x.aligned() || !is_aligned(codes))
+      return launch_quantizer<T, 16, kFused, Path::Unaligned>(context, *this);
+    if (!is_usual(*this)) return launch_quantizer<T, 16, kFused, Path::Aligned>(context, *this);
     if (!live.counts && live.capacity * width <= kFewValues)
-      return launch_quantizer<T, 8, kFused, true>(context, *this);
-    launch_quantizer<T, 16, kFused, true>(context, *this);
+      return launch_quantizer<BFloat16, 8, kFused, Path::Usual>(context, *this);
+    launch_quantizer<BFloat16, 16, kFused, Path::Usual>(context, *this);
   });
 }
 

@@ -35,13 +35,15 @@ struct Picks {
 
 // Groups that span whole lanes never leave the registers.
 template <class Team>
-__device__ __forceinline__ bool lane_group_survives(const RouteTask& task, int lanes,
+__device__ __forceinline__ bool lane_group_survives(const RouteTask& task, int groups, int lanes,
                                                     const typename Team::Keys& keys) {
   uint32_t best = 0;
   uint32_t second = 0;
   Team::each([&](int j) {
-    second = max(second, min(best, keys[j]));
-    best = max(best, keys[j]);
+    if (j % 2 == 1) return;
+    const uint32_t next = j + 1 < Team::kPerLane ? keys[j + 1] : 0;
+    second = max(max(second, min(keys[j], next)), min(best, max(keys[j], next)));
+    best = max(best, max(keys[j], next));
   });
   for (int distance = 1; distance < lanes; distance *= 2) {
     const uint32_t other = __shfl_xor_sync(kAllLanes, best, distance);
@@ -53,10 +55,10 @@ __device__ __forceinline__ bool lane_group_survives(const RouteTask& task, int l
   const int place = Team::lane() & (lanes - 1);
   const uint32_t own_lanes = ((1U << lanes) - 1) << (lane_id() - place);
   int rank = 0;
-  for (int first = 0; first < task.groups; first += lanes) {
+  for (int first = 0; first < groups; first += lanes) {
     const int rival = (first + place) * lanes;
     const uint32_t rival_key = __shfl_sync(kAllLanes, key, rival, Team::kLanes);
-    const bool loses = first + place < task.groups && task.beats(rival_key, rival, key, Team::lane() - place);
+    const bool loses = (first + place < groups) & task.beats(rival_key, rival, key, Team::lane() - place);
     rank += __popc(__ballot_sync(kAllLanes, loses) & own_lanes);
   }
   return rank < task.top_groups;
@@ -92,12 +94,14 @@ __device__ __forceinline__ void drop_weak_groups(const RouteTask& task, typename
   });
 }
 
-template <class Team>
-__device__ __forceinline__ Picks<Team> select(const RouteTask& task, typename Team::Keys& keys) {
+template <class Team, int kUnroll>
+__device__ __forceinline__ Picks<Team> select(const RouteTask& task, typename Team::Keys& keys,
+                                              bool lane_competes) {
   const int top_k = task.gate.top_k;
   const uint32_t flip = task.highest_wins ? 0 : Team::kIndexMask;
   typename Team::Keys tagged;
-  Team::each([&](int j) { tagged[j] = Team::tagged(keys[j], j, flip); });
+  const uint32_t kept_bits = lane_competes ? ~0U : 0;
+  Team::each([&](int j) { tagged[j] = Team::tagged(keys[j] & kept_bits, j, flip); });
   Picks<Team> picks;
   uint32_t bound = 0;
   bool near_tie = false;
@@ -105,7 +109,7 @@ __device__ __forceinline__ Picks<Team> select(const RouteTask& task, typename Te
     const int rounds = min(Team::kLanes, top_k - slot * Team::kLanes);
     const uint32_t before_slot = bound;
     uint32_t own = 0;
-#pragma unroll 4
+#pragma unroll kUnroll
     for (int r = 0; r < rounds; ++r) {
       bound = Team::next_below(tagged, bound);
       if (r == Team::lane()) own = bound;
@@ -120,6 +124,7 @@ __device__ __forceinline__ Picks<Team> select(const RouteTask& task, typename Te
                                  : Team::may_tie(bound, Team::next_below(tagged, bound)) || near_tie;
   if (!__any_sync(kAllLanes, doubtful)) return picks;
 
+  Team::each([&](int j) { keys[j] &= kept_bits; });
   picks.each(top_k, [&](int slot) {
 #pragma unroll 1
     for (int r = 0; r < min(Team::kLanes, top_k - slot * Team::kLanes); ++r) {
@@ -154,8 +159,20 @@ __device__ __forceinline__ void weigh(const RouteTask& task, int64_t token, cons
   });
 }
 
-template <class Team, class Known>
-__global__ void __launch_bounds__(kThreads)
+// Most models pick 8 by softmax or sigmoid, which usual rows have builds for too.
+struct AnyChoice {
+  static constexpr int kTopK = 0;
+};
+template <Score kKind>
+struct EightBy {
+  static constexpr int kTopK = 8;
+  static constexpr Score kScore = kKind;
+};
+
+template <class Team, class Known, class Choice = AnyChoice>
+__global__ void __launch_bounds__(kThreads,
+                                  std::is_same_v<Choice, EightBy<Score::Sigmoid>>&& Team::kPerLane <= 8 ? 16
+                                                                                                        : 0)
     route_kernel(const __grid_constant__ RouteTask given, const RouteShape given_shape) {
   RouteTask task = given;
   RouteShape shape = given_shape;
@@ -167,6 +184,10 @@ __global__ void __launch_bounds__(kThreads)
     task.mask.rows.data = nullptr;
     shape.whole = true;
     __builtin_assume(task.gate.top_k <= kWarp);
+  }
+  if constexpr (Choice::kTopK > 0) {
+    task.gate.top_k = Choice::kTopK;
+    task.gate.score = Choice::kScore;
   }
   const Gate& gate = task.gate;
   const int64_t token = int64_t{blockIdx.x} * (kThreads / Team::kLanes) + threadIdx.x / Team::kLanes;
@@ -202,18 +223,30 @@ __global__ void __launch_bounds__(kThreads)
     });
   } else {
     typename Team::Keys keys;
-    Team::each([&](int j) { keys[j] = ranking_key(values[j]); });
+    Team::each([&](int j) { keys[j] = expert_key(values[j]); });
     if (gate.experts < Team::kCapacity)
       Team::each([&](int j) { keys[j] = Team::first() + j < gate.experts ? keys[j] : 0; });
+    bool survives = true;
     if (shape.lanes_per_group > 0) {
-      if (!lane_group_survives<Team>(task, shape.lanes_per_group, keys))
-        Team::each([&](int j) { keys[j] = 0; });
+      // As constants, the usual 8 groups unroll both of its loops.
+      survives = Known::kKnown && task.groups == 8
+                     ? lane_group_survives<Team>(task, 8, Team::kLanes / 8, keys)
+                     : lane_group_survives<Team>(task, task.groups, shape.lanes_per_group, keys);
     } else if (!Known::kKnown && task.groups > 1) {
       drop_weak_groups<Team>(task, keys);
     }
-    picks = select<Team>(task, keys);
+    picks = select<Team, larger(Choice::kTopK, 4)>(task, keys, survives);
   }
   weigh<Team>(task, token, row, picks, live, top, sum);
+}
+
+template <class Team, class Known>
+auto usual_kernel(const Gate& gate) {
+  if (gate.top_k == 8 && gate.score == Score::Softmax)
+    return route_kernel<Team, Known, EightBy<Score::Softmax>>;
+  if (gate.top_k == 8 && gate.score == Score::Sigmoid)
+    return route_kernel<Team, Known, EightBy<Score::Sigmoid>>;
+  return route_kernel<Team, Known>;
 }
 
 __global__ void update_bias_kernel(const __grid_constant__ UpdateBiasTask task) {
@@ -240,10 +273,11 @@ void RouteTask::run<Backend::Cuda>(const Context& context) const {
         groups > 1 && !on_lanes ? kThreads * Team::kPerLane * (sizeof(uint32_t) + 1) : 0;
     auto kernel = route_kernel<Team, AnyRows>;
     if constexpr (kHasUsualBuild<Team>) {
-      const bool usual = shape.whole && gate.experts == Team::kCapacity && gate.logits.inner_sizes[0] == 0 &&
+      const bool usual = shape.whole && gate.experts == Team::kCapacity && gate.logits.is_flat() &&
                          !given_ids && !mask && gate.top_k <= kWarp && shared_bytes == 0;
-      if (usual && gate.dtype == DType::Float32) kernel = route_kernel<Team, UsualRows<DType::Float32>>;
-      if (usual && gate.dtype == DType::BFloat16) kernel = route_kernel<Team, UsualRows<DType::BFloat16>>;
+      if (usual && gate.dtype == DType::Float32) kernel = usual_kernel<Team, UsualRows<DType::Float32>>(gate);
+      if (usual && gate.dtype == DType::BFloat16)
+        kernel = usual_kernel<Team, UsualRows<DType::BFloat16>>(gate);
     }
     launch(context, kernel, {ceil_div(gate.tokens, kThreads / Team::kLanes), kThreads, shared_bytes}, *this,
            shape);
