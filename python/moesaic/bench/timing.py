@@ -12,6 +12,7 @@ Call = Callable[[], object]
 _ROTATED_BYTES = 200_000_000  # four times an H100's L2
 _MAX_SETS = 32
 _WARM_REPLAYS = 3
+_SETTLED_BYTES_PER_SECOND = 200e9
 _MIN_EAGER_CALLS = 3
 _MAX_EAGER_CALLS = 200
 _COPY_BYTES = {"cpu": 256 << 20, "cuda": 512 << 20}
@@ -26,12 +27,20 @@ def graph_us(calls: Sequence[Call], replays: int = 15) -> float:
     """Median microseconds per call when all are replayed as one CUDA graph, on the current side stream."""
     for call in calls[:2]:
         call()
+    _release_cached_memory()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         outputs = [call() for call in calls]  # held, so that the outputs rotate as well
     times = [_cuda_us(graph.replay) for _ in range(_WARM_REPLAYS + replays)]
     del outputs
     return statistics.median(times[_WARM_REPLAYS:]) / len(calls)
+
+
+def _release_cached_memory() -> None:
+    """A capture does this anyway, but then memory is up to 16% slower for a while, so this waits it out."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / _SETTLED_BYTES_PER_SECOND)
 
 
 def eager_us(calls: Sequence[Call], device: torch.device, seconds: float = 0.3) -> float:
