@@ -59,6 +59,11 @@ def _route(experts, **options):
     return make
 
 
+def _route_usual(tokens, dtype, device):
+    logits, bias = normal(tokens, 256, device=device, dtype=dtype), normal(256, device=device, std=0.02)
+    return {"logits": logits, "top_k": 8, "bias": bias, "score": "sigmoid", "num_groups": 8, "top_groups": 4}
+
+
 def _route_given_ids(tokens, dtype, device):
     ids = distinct_ids(tokens, 3, 24, device=device, dropped=0.1)
     return {"logits": normal(tokens, 24, device=device, dtype=dtype), "top_k": 3, "ids": ids}
@@ -120,10 +125,10 @@ def _loss(**options):
     return make
 
 
-def _rows(*, weighted=False, **options):
+def _rows(*, weighted=False, width=320, **options):
     def make(tokens, dtype, device):
         weights = {"weights": uniform(tokens, device=device)} if weighted else {}
-        return {"x": normal(tokens, 320, device=device, dtype=dtype), **weights, **options}
+        return {"x": normal(tokens, width, device=device, dtype=dtype), **weights, **options}
 
     return make
 
@@ -220,6 +225,9 @@ OPERATIONS = [
         differentiable=("logits",),
         refused=_ROUTE_REFUSED | {"top_groups": [None, 0, 9]},
     ),
+    # The usual calls have CUDA builds of their own, which strided inputs do not take.
+    Operation("route-usual", attrgetter("route"), _route_usual, ("logits",), differentiable=("logits",)),
+    Operation("swiglu_quantize-usual", attrgetter("swiglu_quantize"), _rows(width=512), ("x",)),
     Operation(
         "route-ids", attrgetter("route"), _route_given_ids, ("logits", "ids"), differentiable=("logits",)
     ),

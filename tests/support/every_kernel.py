@@ -1,0 +1,56 @@
+"""Launches every CUDA kernel without checking results: `python -m support.every_kernel PART [DEVICE]`."""
+
+import itertools
+import sys
+
+import torch
+
+import moesaic
+from moesaic.bench.families._shards import record_collectives
+
+from .calls import evaluate
+from .inputs import mhc_arguments, normal
+from .logits import hard_rows
+from .operations import OPERATIONS
+
+BF16 = torch.bfloat16
+
+
+def table(device):
+    for operation, dtype, tokens in itertools.product(OPERATIONS, (BF16, torch.float32), (1, 67)):
+        operation.run(operation.make(tokens, dtype, device))
+    for experts in (8, 16, 60, 128, 160, 256, 384, 512, 768, 1000):
+        logits = normal(37, experts, device=device, dtype=BF16)
+        for function in (moesaic.route, moesaic.balance_loss):
+            evaluate(function, {"logits": logits, "top_k": 8}, ["logits"])
+        moesaic.route(logits, 2, score="sigmoid", num_groups=4, top_groups=2)
+    moesaic.swiglu_quantize(
+        normal(3, 50, 512, device=device, dtype=BF16), counts=torch.tensor([50, 0, 7]).to(device)
+    )
+
+
+def mhc(device):
+    """17 tokens take two kernels and 523 the single pass. The last slice and the last tile are partial."""
+    for operation, tokens in itertools.product(("mhc_pre", "mhc_post_pre", "mhc_head"), (17, 523)):
+        extras = ("norm_weight",) if operation != "mhc_pre" else ()
+        arguments = mhc_arguments(operation, tokens, 4, 2056, BF16, device, extras)
+        evaluate(getattr(moesaic, operation), arguments, arguments)
+    # Enough tiles to go round the ring and the mailboxes.
+    moesaic.mhc_post_pre(**mhc_arguments("mhc_post_pre", 350, 4, 8192, BF16, device, ("norm_weight",)))
+
+
+def log_probs(device):
+    filters = ({}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 700})
+    for dtype, options in itertools.product((BF16, torch.float32), filters):
+        logits = hard_rows(16390, dtype, device)
+        arguments = {"logits": logits, "targets": logits.argmax(-1), **options}
+        evaluate(moesaic.log_probs_and_entropy, arguments, ["logits"])
+        record_collectives(logits[:, :3002].chunk(2, -1), arguments["targets"] % 3002, **options)
+
+
+PARTS = {part.__name__: part for part in (table, mhc, log_probs)}
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    PARTS[sys.argv[1]](sys.argv[2] if len(sys.argv) > 2 else "cuda")
+    print("all launched")
