@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moesaic import _checks as check
-from moesaic._native import fake, ops, registry
+from moesaic._native import fake, ops, registry, run
 
 # As in moesaic/log_probs.h.
 _SAVED_WORDS = 9
@@ -134,8 +134,8 @@ def _call(
 
 def _forward(shard: tuple[Any, ...], arguments: tuple[Any, ...], save: bool) -> Any:
     if shard[0] is None:
-        return ops.log_probs.default(*arguments, save)
-    return ops.sharded_log_probs.default(*arguments, save, *shard)
+        return run(ops.log_probs, *arguments, save)
+    return run(ops.sharded_log_probs, *arguments, save, *shard)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -152,7 +152,7 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None = None) -> Any:
         check.refuse_double_backward("log_probs")
         saved, *tensors = ctx.saved_tensors
-        (grad_logits,) = ops.log_probs_backward.default(*tensors, *ctx.modes, saved, grad, grad_entropy)
+        (grad_logits,) = run(ops.log_probs_backward, *tensors, *ctx.modes, saved, grad, grad_entropy)
         return *[None] * 4, grad_logits, *[None] * ctx.options
 
 
@@ -173,13 +173,13 @@ def _run_chunks(arguments: tuple[Any, ...], exchange: _Exchange) -> list[Tensor]
         state = logits.new_empty(
             (min(_CHUNK_TOKENS, targets.numel() - first), _STATE_WORDS), dtype=torch.int64
         )
-        outputs, step = ops.log_probs_stage.default(*arguments, 0, first, state, None)
+        outputs, step = run(ops.log_probs_stage, *arguments, 0, first, state, None)
         try:
             index = 0
             while kind := _COLLECTIVES[step]:
                 index += 1
-                outputs, step = ops.log_probs_stage.default(
-                    *arguments, index, first, state, exchange(kind, outputs[0])
+                outputs, step = run(
+                    ops.log_probs_stage, *arguments, index, first, state, exchange(kind, outputs[0])
                 )
             chunks.append(outputs)
         except ValueError as error:

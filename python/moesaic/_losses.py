@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moesaic import _checks as check
-from moesaic._native import fake, ops
+from moesaic._native import fake, ops, run
 
 _SCOPES = ("pooled", "layer", "sequence")
 
@@ -80,11 +80,11 @@ def _forward(
 ) -> Any:
     """Returns the loss, and the coefficients that its backward pass needs."""
     if group is None:
-        return ops.loss.default(layers, top_k, mask, score, scope)
-    (own,) = ops.loss_statistics.default(layers, top_k, mask, score, scope)
+        return run(ops.loss, layers, top_k, mask, score, scope)
+    (own,) = run(ops.loss_statistics, layers, top_k, mask, score, scope)
     total = own.clone() if share else own
     dist.all_reduce(total, group=group)
-    return ops.finish_loss.default(total, own if share else None)
+    return run(ops.finish_loss, total, own if share else None)
 
 
 class _Loss(torch.autograd.Function):
@@ -109,7 +109,7 @@ class _Loss(torch.autograd.Function):
         top_k, score, scope = ctx.modes
         check.refuse_double_backward("z_loss" if top_k is None else "balance_loss")
         mask, coefficients, *layers = ctx.saved_tensors
-        (grads,) = ops.loss_backward.default(layers, top_k, mask, score, scope, grad_loss, coefficients)
+        (grads,) = run(ops.loss_backward, layers, top_k, mask, score, scope, grad_loss, coefficients)
         return *[None] * 6, *_split_like(grads, layers)
 
 

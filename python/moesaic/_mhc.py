@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moesaic import _checks as check
-from moesaic._native import fake, ops
+from moesaic._native import fake, ops, run
 
 # The raw ops start with these: residual, fn, scale, base, norm_weight, pre, then four numbers.
 _TENSORS = 6
@@ -39,13 +39,13 @@ def mhc_pre(
     check.flag("return_pre", return_pre)
     if check.needs_grad(*inputs[:_TENSORS]):
         return tuple(_Pre.apply(*inputs, return_pre))
-    return tuple(ops.mhc_pre.default(*inputs, return_pre, False))
+    return tuple(run(ops.mhc_pre, *inputs, return_pre, False))
 
 
 def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """The next residual: stream j is `post[j] * x + sum over i of comb[i, j] * residual[i]`."""
     inputs = (check.tensor("residual", residual), *_update(x, residual, post, comb))
-    result: Tensor = _Post.apply(*inputs) if check.needs_grad(*inputs) else ops.mhc_post.default(*inputs)[0]
+    result: Tensor = _Post.apply(*inputs) if check.needs_grad(*inputs) else run(ops.mhc_post, *inputs)[0]
     return result
 
 
@@ -72,7 +72,7 @@ def mhc_post_pre(
     check.flag("return_pre", return_pre)
     if check.needs_grad(*inputs[:_TENSORS], *update):
         return tuple(_PostPre.apply(*inputs, return_pre, *update))
-    return tuple(ops.mhc_post_pre.default(*inputs, return_pre, False, *update))
+    return tuple(run(ops.mhc_post_pre, *inputs, return_pre, False, *update))
 
 
 def mhc_head(
@@ -89,9 +89,7 @@ def mhc_head(
     """Collapses the streams after the last layer. `fn` is [n, n*H], `scale` [1] and `base` [n]."""
     inputs = _inputs(residual, fn, scale, base, norm_weight, None, rms_eps, hc_eps, 1, norm_eps)
     hidden: Tensor = (
-        _Head.apply(*inputs)
-        if check.needs_grad(*inputs[:_TENSORS])
-        else ops.mhc_head.default(*inputs, False)[0]
+        _Head.apply(*inputs) if check.needs_grad(*inputs[:_TENSORS]) else run(ops.mhc_head, *inputs, False)[0]
     )
     return hidden
 
@@ -137,14 +135,14 @@ def _spread(ctx: Any, tensors: Any, grads: list[Tensor]) -> list[Tensor | None]:
 def _pre_gradients(ctx: Any, *incoming: Tensor) -> list[Tensor | None]:
     saved, *tensors = ctx.saved_tensors
     absent = [None] * (_INCOMING - len(incoming))
-    grads = ops.mhc_pre_backward.default(*tensors, *ctx.numbers, saved, *incoming, *absent)
+    grads = run(ops.mhc_pre_backward, *tensors, *ctx.numbers, saved, *incoming, *absent)
     return _spread(ctx, tensors, list(grads))
 
 
 class _Pre(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        *outputs, saved = ops.mhc_pre.default(*inputs, True)
+        *outputs, saved = run(ops.mhc_pre, *inputs, True)
         ctx.save_for_backward(saved, *inputs[:_TENSORS])
         ctx.numbers = inputs[_TENSORS:_INPUTS]
         return tuple(outputs)
@@ -158,7 +156,7 @@ class _Pre(torch.autograd.Function):
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        hidden, saved = ops.mhc_head.default(*inputs, True)
+        hidden, saved = run(ops.mhc_head, *inputs, True)
         ctx.save_for_backward(saved, *inputs[:_TENSORS])
         ctx.numbers = inputs[_TENSORS:]
         return hidden
@@ -173,19 +171,19 @@ class _Post(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Any:
         ctx.save_for_backward(*inputs)
-        return ops.mhc_post.default(*inputs)[0]
+        return run(ops.mhc_post, *inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         check.refuse_double_backward("mhc_post")
-        return tuple(ops.mhc_post_backward.default(*ctx.saved_tensors, grad))
+        return tuple(run(ops.mhc_post_backward, *ctx.saved_tensors, grad))
 
 
 class _PostPre(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         update = inputs[_INPUTS + 1 :]
-        *outputs, saved = ops.mhc_post_pre.default(*inputs[: _INPUTS + 1], True, *update)
+        *outputs, saved = run(ops.mhc_post_pre, *inputs[: _INPUTS + 1], True, *update)
         ctx.save_for_backward(saved, outputs[0], *update, *inputs[:_TENSORS])
         ctx.numbers = inputs[_TENSORS:_INPUTS]
         return tuple(outputs)
@@ -195,8 +193,8 @@ class _PostPre(torch.autograd.Function):
         check.refuse_double_backward("mhc_post_pre")
         saved, new_residual, x, post, comb, *tensors = ctx.saved_tensors
         incoming = (*grads[:3], grads[3] if len(grads) > 3 else None, grad_residual)
-        *common, grad_x, grad_post, grad_comb = ops.mhc_post_pre_backward.default(
-            *tensors, *ctx.numbers, saved, *incoming, x, post, comb, new_residual
+        *common, grad_x, grad_post, grad_comb = run(
+            ops.mhc_post_pre_backward, *tensors, *ctx.numbers, saved, *incoming, x, post, comb, new_residual
         )
         return *_spread(ctx, tensors, list(common)), None, grad_x, grad_post, grad_comb
 

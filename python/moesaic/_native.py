@@ -24,7 +24,7 @@ def library_path() -> Path:
 
 def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(library_path()))
-    for name in ("register", "cpu_instruction_set", "cuda_unavailable_reason"):
+    for name in ("register", "last_refusal", "cpu_instruction_set", "cuda_unavailable_reason"):
         getattr(library, f"moesaic_{name}").restype = ctypes.c_char_p
     if error := library.moesaic_register():
         raise ImportError(f"moesaic cannot start: {error.decode()}")
@@ -34,6 +34,20 @@ def _load() -> ctypes.CDLL:
 _library = _load()
 ops = torch.ops._moesaic
 registry = torch.library.Library("_moesaic", "FRAGMENT")
+
+
+def run(op: Any, *arguments: Any) -> Any:
+    """Calls a raw op. What its checks refuse is a ValueError on every version of PyTorch."""
+    try:
+        return op.default(*arguments)
+    except RuntimeError as error:
+        if (
+            not torch.compiler.is_compiling()
+            and (refusal := _library.moesaic_last_refusal().decode())
+            and refusal in str(error)
+        ):
+            raise ValueError(refusal) from None
+        raise
 
 
 def cpu_instruction_set() -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic import _checks as check
-from moesaic._native import fake, ops
+from moesaic._native import fake, ops, run
 
 # In the order of the C++ DType.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -65,7 +65,7 @@ def swiglu(
     `limit` first caps gate from above and up on both sides. Rows past `counts` are not read, and give zeros.
     """
     inputs = _swiglu_inputs(x, limit, weights, counts)
-    y: Tensor = _Swiglu.apply(*inputs) if check.needs_grad(x, weights) else ops.swiglu.default(*inputs)[0]
+    y: Tensor = _Swiglu.apply(*inputs) if check.needs_grad(x, weights) else run(ops.swiglu, *inputs)[0]
     return y
 
 
@@ -78,7 +78,8 @@ def dequantize(
     counts: Tensor | None = None,
 ) -> Tensor:
     """Codes times scales, in any scale layout. Rows past `counts` give zeros. Not differentiable."""
-    x: Tensor = ops.dequantize.default(
+    x: Tensor = run(
+        ops.dequantize,
         check.tensor("q", q),
         check.tensor("scales", scales),
         check.integer("group_size", group_size),
@@ -120,14 +121,14 @@ def _quantize(
         check.choice("rounding", rounding, ("nearest", "toward_zero")),
     )
     if out is None:
-        q, scales = ops.quantize.default(*inputs, *options)
+        q, scales = run(ops.quantize, *inputs, *options)
         return q, scales
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise check.wrong_type("out", "a pair (q, scales)", out)
     q, scales = check.tensor("out[0]", out[0]), check.tensor("out[1]", out[1])
     if q.requires_grad or scales.requires_grad:
         raise ValueError("out must not require grad, since quantization is not differentiable")
-    ops.quantize_into.default(*inputs, *options, q, scales)
+    run(ops.quantize_into, *inputs, *options, q, scales)
     check.mark_written(q, scales)
     return q, scales
 
@@ -139,13 +140,13 @@ class _Swiglu(torch.autograd.Function):
     ) -> Any:
         ctx.save_for_backward(x, weights, counts)
         ctx.limit = limit
-        return ops.swiglu.default(x, limit, weights, counts)[0]
+        return run(ops.swiglu, x, limit, weights, counts)[0]
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         check.refuse_double_backward("swiglu")
         x, weights, counts = ctx.saved_tensors
-        grads = ops.swiglu_backward.default(x, ctx.limit, weights, counts, grad_y)
+        grads = run(ops.swiglu_backward, x, ctx.limit, weights, counts, grad_y)
         return grads[0], None, None if weights is None else grads[1], None
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moesaic import _checks as check
-from moesaic._native import fake, ops
+from moesaic._native import fake, ops, run
 
 
 class DispatchPlan(NamedTuple):
@@ -59,15 +59,18 @@ def route(
         check.constant("mask", mask),
         check.choice("ties", ties, ("lowest", "highest")),
     )
-    weights, picked = _Route.apply(*arguments) if check.needs_grad(logits) else ops.route.default(*arguments)
+    weights, picked = _Route.apply(*arguments) if check.needs_grad(logits) else run(ops.route, *arguments)
     return weights, picked
 
 
 def plan_dispatch(ids: Tensor, num_experts: int, *, align: int = 1) -> DispatchPlan:
     """Sorts the picks in `ids` [..., k] by expert, then token. Experts start at multiples of `align`."""
     return DispatchPlan(
-        *ops.plan_dispatch.default(
-            check.tensor("ids", ids), check.integer("num_experts", num_experts), check.integer("align", align)
+        *run(
+            ops.plan_dispatch,
+            check.tensor("ids", ids),
+            check.integer("num_experts", num_experts),
+            check.integer("align", align),
         )
     )
 
@@ -75,7 +78,7 @@ def plan_dispatch(ids: Tensor, num_experts: int, *, align: int = 1) -> DispatchP
 def dispatch(x: Tensor, plan: DispatchPlan) -> Tensor:
     """Copies each token of `x` [..., H], of any dtype, to its rows of [R, H]. Unused rows are zero."""
     arguments = (check.tensor("x", x), *_placement(plan))
-    rows: Tensor = _Dispatch.apply(*arguments) if check.needs_grad(x) else ops.dispatch.default(*arguments)[0]
+    rows: Tensor = _Dispatch.apply(*arguments) if check.needs_grad(x) else run(ops.dispatch, *arguments)[0]
     return rows
 
 
@@ -83,7 +86,7 @@ def combine(rows: Tensor, weights: Tensor | None, plan: DispatchPlan) -> Tensor:
     """Adds up each token's `rows`, times its `weights` if given. Unused rows are never read."""
     arguments = (check.tensor("rows", rows), check.optional_tensor("weights", weights), *_placement(plan))
     y: Tensor = (
-        _Combine.apply(*arguments) if check.needs_grad(rows, weights) else ops.combine.default(*arguments)[0]
+        _Combine.apply(*arguments) if check.needs_grad(rows, weights) else run(ops.combine, *arguments)[0]
     )
     return y
 
@@ -99,7 +102,7 @@ def update_bias(bias: Tensor, counts: Tensor, rate: float, *, group: dist.Proces
             raise ValueError(f"update_bias: counts must be int32 or int64, got {counts.dtype}")
         counts = counts.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(counts, group=group)
-    ops.update_bias.default(bias, counts, rate)
+    run(ops.update_bias, bias, counts, rate)
     check.mark_written(bias)
 
 
@@ -112,7 +115,7 @@ def _placement(plan: DispatchPlan) -> tuple[Tensor, Tensor]:
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        weights, ids = ops.route.default(*arguments)
+        weights, ids = run(ops.route, *arguments)
         ctx.save_for_backward(arguments[0], ids)
         ctx.weighing = arguments[2:5]
         ctx.mark_non_differentiable(ids)
@@ -121,19 +124,19 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> Any:
         check.refuse_double_backward("route")
-        return ops.route_backward.default(grad_weights, *ctx.saved_tensors, *ctx.weighing)[0], *[None] * 11
+        return run(ops.route_backward, grad_weights, *ctx.saved_tensors, *ctx.weighing)[0], *[None] * 11
 
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slots: Tensor, picks: Tensor) -> Any:
         ctx.save_for_backward(slots, picks)
-        return ops.dispatch.default(x, slots, picks)[0]
+        return run(ops.dispatch, x, slots, picks)[0]
 
     @staticmethod
     def backward(ctx: Any, grad_rows: Tensor) -> Any:
         check.refuse_double_backward("dispatch")
-        return ops.combine.default(grad_rows, None, *ctx.saved_tensors)[0], None, None
+        return run(ops.combine, grad_rows, None, *ctx.saved_tensors)[0], None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -142,7 +145,7 @@ class _Combine(torch.autograd.Function):
         # The rows are large, and only the weights' gradient needs them.
         ctx.for_weights = weights is not None and weights.requires_grad
         ctx.save_for_backward(rows if ctx.for_weights else None, weights, slots, picks)
-        return ops.combine.default(rows, weights, slots, picks)[0]
+        return run(ops.combine, rows, weights, slots, picks)[0]
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:
@@ -150,7 +153,7 @@ class _Combine(torch.autograd.Function):
         rows, weights, slots, picks = ctx.saved_tensors
         if rows is None:
             rows = grad_y.new_empty(grad_y.shape[-1]).expand(picks.shape[0], -1)
-        grads = ops.combine_backward.default(grad_y, rows, weights, slots, picks, ctx.for_weights)
+        grads = run(ops.combine_backward, grad_y, rows, weights, slots, picks, ctx.for_weights)
         return grads[0], grads[1] if ctx.for_weights else None, None, None
 
 

@@ -74,14 +74,12 @@ class Library {
   // `signature` is the schema without its result.
   template <void (*kOp)(Frame&)>
   void define(const std::string& signature, const char* result = "Tensor[]") {
-    add(signature, result, [](StableIValue* stack, uint64_t /*inputs*/, uint64_t outputs) {
-      Frame frame(stack);
-      kOp(frame);
-      if (outputs > 0) frame.return_outputs();
-    });
+    add(signature, result,
+        [](StableIValue* stack, uint64_t /*inputs*/, uint64_t outputs) { run_op(kOp, stack, outputs > 0); });
   }
 
  private:
+  static void run_op(void (*op)(Frame&), StableIValue* stack, bool has_outputs);
   void add(const std::string& signature, const char* result, BoxedFunction function);
 
   TorchLibraryHandle definitions_ = nullptr;

@@ -1,4 +1,6 @@
 // Registers the ops, and exports the few C functions that the Python package calls through ctypes.
+#include <stdexcept>
+
 #include "torch/frame.h"
 
 namespace moesaic::torch {
@@ -13,6 +15,10 @@ const char* keep(const std::string& text) {
   return kept.c_str();
 }
 
+// Newer versions of PyTorch turn a std::invalid_argument into a RuntimeError. This lets Python recognise
+// ours.
+thread_local std::string last_refusal;
+
 }  // namespace
 
 Library::Library() {
@@ -20,6 +26,17 @@ Library::Library() {
             abi().aoti_torch_library_init_impl(kNamespace, "CPU", "moesaic", 0, &kernels_.front()) |
             abi().aoti_torch_library_init_impl(kNamespace, "CUDA", "moesaic", 0, &kernels_.back()),
         "open an op library");
+}
+
+void Library::run_op(void (*op)(Frame&), StableIValue* stack, bool has_outputs) {
+  try {
+    Frame frame(stack);
+    op(frame);
+    if (has_outputs) frame.return_outputs();
+  } catch (const std::invalid_argument& error) {
+    last_refusal = error.what();
+    throw;
+  }
 }
 
 void Library::add(const std::string& signature, const char* result, BoxedFunction function) {
@@ -47,6 +64,7 @@ MOESAIC_API const char* moesaic_register() {
   }
 }
 
+MOESAIC_API const char* moesaic_last_refusal() { return last_refusal.c_str(); }
 MOESAIC_API const char* moesaic_cpu_instruction_set() { return cpu_instruction_set(); }
 MOESAIC_API const char* moesaic_cuda_unavailable_reason() { return keep(cuda_unavailable_reason()); }
 MOESAIC_API void moesaic_poison_allocations(int on) { poison_allocations(on != 0); }
