@@ -60,6 +60,12 @@ __device__ __forceinline__ uint64_t load_relaxed(const uint64_t* from) {
   return word;
 }
 
+__device__ __forceinline__ uint32_t load_acquiring(const uint32_t* from) {
+  uint32_t word;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
 // c += a b, for a of 16 x 16 and b of 16 x 8 bfloat16. Lane 4g + q holds rows g and g + 8 of a and c, and
 // column g of b.
 __device__ __forceinline__ void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,

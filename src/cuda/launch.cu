@@ -71,19 +71,15 @@ const DeviceInfo& device_info(const Context& context) {
   return known != devices.end() ? known->second : devices[device] = query(device);
 }
 
-bool launch_erased(const Context& context, const void* kernel, const Launch& shape, bool together,
-                   void** arguments) {
-  if (shape.blocks == 0) return true;
+void launch_erased(const Context& context, const void* kernel, const Launch& shape, void** arguments) {
+  if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::invalid_argument("moesaic: too many rows for one call");
   const DeviceGuard guard(context.device.index);
   if (shape.shared_bytes > 0) allow_shared_memory(context, kernel);
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (together) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
-  } else if (device_info(context).hopper_code && shape.starts_early) {
+  if (device_info(context).hopper_code && shape.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -94,13 +90,7 @@ bool launch_erased(const Context& context, const void* kernel, const Launch& sha
   const cudaLaunchConfig_t config{
       dim3(static_cast<unsigned>(shape.blocks)), dim3(shape.threads), shape.shared_bytes,
       static_cast<cudaStream_t>(context.stream), attributes,          count};
-  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
-  if (status == cudaErrorCooperativeLaunchTooLarge) {
-    cudaGetLastError();
-    return false;
-  }
-  check(status);
-  return true;
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 void fill_bytes(const Context& context, void* data, size_t bytes, int value) {

@@ -24,24 +24,15 @@ struct Launch {
   bool starts_early = true;
 };
 
-bool launch_erased(const Context& context, const void* kernel, const Launch& shape, bool together,
-                   void** arguments);
+void launch_erased(const Context& context, const void* kernel, const Launch& shape, void** arguments);
 
 // Does nothing for an empty grid. The kernel may start before the one ahead of it in the stream has ended, so
-// it must call `await_inputs` before it touches global memory.
+// it must call `await_previous_kernel`, or `await_inputs`, before it touches global memory.
 template <class... Parameters>
 void launch(const Context& context, void (*kernel)(Parameters...), const Launch& shape,
             const std::type_identity_t<Parameters>&... arguments) {
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
-  launch_erased(context, reinterpret_cast<const void*>(kernel), shape, false, pointers);
-}
-
-// For blocks that wait for one another: all are resident at once. False, with nothing launched, if the part
-// of the device that this process has cannot hold them.
-template <class Task>
-bool launch_together(const Context& context, void (*kernel)(Task), const Launch& shape, const Task& task) {
-  void* pointer = const_cast<Task*>(&task);
-  return launch_erased(context, reinterpret_cast<const void*>(kernel), shape, true, &pointer);
+  launch_erased(context, reinterpret_cast<const void*>(kernel), shape, pointers);
 }
 
 // Lets the next kernel in the stream start, once every block of this one has called it or ended.

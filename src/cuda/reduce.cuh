@@ -108,8 +108,15 @@ __device__ __forceinline__ Scanned<T> block_exclusive_sum(T value) {
 __device__ __forceinline__ void barrier_wait(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
-__device__ __forceinline__ void barrier_arrive(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+// The vote tells the compiler that a warp agrees on the result.
+__device__ __forceinline__ bool barrier_any(int barrier, int threads, bool value) {
+  uint32_t any;
+  __syncwarp();
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(uint32_t{value})
+               : "memory");
+  return __any_sync(kAllLanes, any);
 }
 
 }  // namespace moesaic::cuda

@@ -14,6 +14,7 @@ void add_slices(Call& call, MhcPreTask& task) {
       smaller<int64_t>(ceil_div(shape.tokens, MhcPreTask::kTile) * task.slices, MhcPreTask::kMostBlocks);
   const int64_t mail_words = shape.is_tuned() ? blocks * MhcPreTask::kMailWords : 0;
   task.mail = call.scratch<uint64_t>(larger(mail_words, ceil_div(partials, 2)));
+  task.rolls = call.scratch<uint32_t>(MhcPreTask::kMostBlocks);
   task.partials = reinterpret_cast<float*>(task.mail);
 }
 

@@ -20,7 +20,7 @@ struct MhcShape {
   MOESAIC_SHARED int64_t offset(int64_t token, int stream) const {
     return (token * streams + stream) * hidden;
   }
-  // Which CUDA kernels run depends on this alone, never on the batch or the strides.
+  // Whether CUDA uses the tensor cores, and so the bits, must depend on neither the batch nor the strides.
   bool is_tuned() const {
     return dtype == DType::BFloat16 && streams == 4 && has_whole_vectors() && hidden <= 12288;
   }
@@ -132,11 +132,12 @@ struct MhcPreTask {
   float* comb;
   float* pre;
   float* saved;
-  // CUDA only. The columns are cut into slices, whose sums are added in order.
+  // CUDA only. The columns are cut into slices, whose sums are added in a fixed order.
   int slice_width;
   int slices;
   float* partials;  // [tokens, slices, sums_width]
   uint64_t* mail;   // the same memory, for the schedule that has no partials
+  uint32_t* rolls;  // a word for each of its teams
 
   template <Backend>
   void run(const Context& context) const;
@@ -244,6 +245,7 @@ struct MhcPreBackwardTask {
     for (int i = 0; i < n; ++i) own_terms[gates.rows + i] = weights[i];
     const float through_norm = grad_scale[0] * scale[0] + grad_scale[1] * scale[1] + grad_scale[2] * scale[2];
     own_terms[gates.rows + n] = -through_norm * inverse_rms * inverse_rms * gates.inverse_size;
+    for (int i = gates.rows + n + 1; i < terms_width(); ++i) own_terms[i] = 0;  // fetched with the rest
     for (int part = 0; part < 3; ++part) own_gate_terms[gates.rows + part] = grad_scale[part];
   }
 

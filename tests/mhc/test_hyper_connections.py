@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.calls import capture, evaluate, gpu_only, in_float64, map_tensors
 from support.compare import assert_near, assert_same_bits, peak
+from support.holder import multiprocessors_held
 from support.inputs import mhc_arguments, normal
 
 import moesaic
@@ -323,6 +324,19 @@ def test_two_streams_finish_beside_a_long_kernel(device, tokens, replayed, unpoi
                     results[index].append(moesaic.mhc_post_pre(**jobs[index]))
     torch.cuda.synchronize()
     assert_same_bits(results, [[outputs] * 4 for outputs in expected])
+
+
+@gpu_only
+@every_form
+@pytest.mark.parametrize("free", [3, 40])
+def test_finishes_beside_a_kernel_that_waits_for_it(device, free, operation, extras):
+    """As a receive does whose sender needs our result. With 3 multiprocessors free, no team is whole."""
+    arguments = mhc_arguments(operation, 1203, 4, 4104, BF16, device, extras)
+    function = getattr(moesaic, operation)
+    expected, _ = evaluate(function, arguments)
+    with multiprocessors_held(leaving=free):
+        outputs, _ = evaluate(function, arguments)
+    assert_same_bits(outputs, expected)
 
 
 def test_compat_takes_the_original_argument_names(device):

@@ -22,7 +22,7 @@ using Row = Piece[kPieces];
 
 // Each token's record is 64 bytes off a multiple of 128, so that two tokens' fragments fall in different
 // banks.
-struct TokenSlot {
+struct BackwardSlot {
   Row sources[5];  // the streams, then x
   Row collapsed;
   Row through[4];  // becomes the gradient of the streams that were projected
@@ -30,6 +30,11 @@ struct TokenSlot {
   Coefficients coefficients;
   float padding[28];
 };
+
+// One copy fills both of each pair.
+static_assert(offsetof(BackwardSlot, collapsed) == sizeof(BackwardSlot::sources));
+static_assert(offsetof(BackwardSlot, coefficients) ==
+              offsetof(BackwardSlot, terms) + sizeof(BackwardSlot::terms));
 
 struct MixedStreams {
   Row rows[4];
@@ -43,23 +48,23 @@ struct SplitTerms {
 };
 
 struct Memory {
-  TokenSlot ring[kRing][kTile];
+  BackwardSlot ring[kRing][kTile];
   MixedStreams mixed[kTile];
   SplitTerms split[kTile];
 };
 static_assert(sizeof(Memory) <= MhcPreBackwardTask::kTunedSharedBytes);
 
-struct Share {
+struct Chunk {
   int span;
-  int64_t chunk;
+  int64_t index;
   int64_t begin;
   int64_t end;
 
-  __device__ __forceinline__ explicit Share(const MhcPreBackwardTask& task) {
+  __device__ __forceinline__ explicit Chunk(const MhcPreBackwardTask& task) {
     const int spans = (task.shape.hidden + kSpan - 1) / kSpan;
     span = blockIdx.x % spans;
-    chunk = blockIdx.x / spans;
-    begin = chunk * task.chunk_tokens;
+    index = blockIdx.x / spans;
+    begin = index * task.chunk_tokens;
     end = min(begin + task.chunk_tokens, task.shape.tokens);
   }
 };
@@ -68,21 +73,22 @@ struct Share {
 template <bool kMixes, bool kFlat>
 class Fetcher {
  public:
-  __device__ __forceinline__ Fetcher(const MhcPreBackwardTask& task, const Share& share, int64_t token)
-      : task_(task), half_(lane_id() / kPieces), column_(share.span * kSpan + lane_id() % kPieces * 8) {
+  __device__ __forceinline__ Fetcher(const MhcPreBackwardTask& task, const Chunk& chunk, int64_t token)
+      : task_(task), half_(lane_id() / kPieces), column_(chunk.span * kSpan + lane_id() % kPieces * 8) {
     point_at(token);
   }
 
   // Takes tokens kTile apart. One that is not `live` comes as zeros.
-  __device__ __forceinline__ void fetch(TokenSlot& slot, int64_t token, bool live) {
+  __device__ __forceinline__ void fetch(BackwardSlot& slot, int64_t token, bool live) {
     const bool present = live && column_ < task_.shape.hidden;
     // A lane's piece of two rows is the same piece of one row twice as long.
     const auto own = [](Row* rows) { return *rows + lane_id(); };
+    constexpr int kPairBytes = 2 * sizeof(BFloat16);  // of a stride, to go two streams on
     copy_async(own(slot.sources), streams_, present);
-    copy_async(own(slot.sources + 2), streams_ + 4 * source().stride, present);
+    copy_async(own(slot.sources + 2), streams_ + kPairBytes * source().stride, present);
     if (task_.grad_through.rows) {
       copy_async(own(slot.through), through_, present);
-      copy_async(own(slot.through + 2), through_ + 4 * task_.grad_through.stride, present);
+      copy_async(own(slot.through + 2), through_ + kPairBytes * task_.grad_through.stride, present);
     }
     if (kMixes || half_ == 1) copy_async(own(slot.sources + 4), single_, present);
     if (is_coefficient() || lane_id() * 4 < task_.terms_width())
@@ -133,10 +139,10 @@ class Fetcher {
 template <bool kMixes>
 class TokenSteps {
  public:
-  __device__ __forceinline__ TokenSteps(const MhcPreBackwardTask& task, const Share& share)
-      : task_(task), share_(share), column_(share.span * kSpan + lane_id() * 4) {}
+  __device__ __forceinline__ TokenSteps(const MhcPreBackwardTask& task, const Chunk& chunk)
+      : task_(task), chunk_(chunk), column_(chunk.span * kSpan + lane_id() * 4) {}
 
-  __device__ __forceinline__ void prepare(const TokenSlot& slot, SplitTerms& split,
+  __device__ __forceinline__ void prepare(const BackwardSlot& slot, SplitTerms& split,
                                           MixedStreams& mixed) const {
     const int pair = min(lane_id(), kRows / 2 - 1);
     const float2 terms = reinterpret_cast<const float2*>(slot.terms)[pair];
@@ -156,7 +162,7 @@ class TokenSteps {
     split.low[pair] = parts.low;
   }
 
-  __device__ __forceinline__ void finish(const TokenSlot& slot, int64_t token) const {
+  __device__ __forceinline__ void finish(const BackwardSlot& slot, int64_t token) const {
     const int hidden = task_.shape.hidden;
     Four grads[4];
     Four results[5];
@@ -187,7 +193,7 @@ class TokenSteps {
   // Every source times every gradient: this span's share of the gradients of comb and post. Rows 0 to 4 and
   // columns 0 to 3 of the product take the first half of the span, rows 8 to 12 and columns 4 to 7 the
   // second.
-  __device__ __forceinline__ void write_dots(const TokenSlot& slot, int64_t token) const {
+  __device__ __forceinline__ void write_dots(const BackwardSlot& slot, int64_t token) const {
     const int g = lane_id() / 4;
     const int q = lane_id() % 4;
     float dots[4] = {};
@@ -203,13 +209,13 @@ class TokenSteps {
     }
     const float2 sums{dots[0] + __shfl_down_sync(kAllLanes, dots[2], 2),
                       dots[1] + __shfl_down_sync(kAllLanes, dots[3], 2)};
-    const int64_t at = share_.span * task_.shape.tokens + token;
+    const int64_t at = chunk_.span * task_.shape.tokens + token;
     float* to = g < 4 ? task_.update.grad_comb + at * 16 + g * 4 : task_.update.grad_post + at * 4;
     if (g < 5 && q < 2) reinterpret_cast<float2*>(to)[q] = sums;
   }
 
   const MhcPreBackwardTask& task_;
-  const Share& share_;
+  const Chunk& chunk_;
   const int column_;
 };
 
@@ -218,9 +224,9 @@ class TokenSteps {
 template <bool kMixes>
 class Products {
  public:
-  __device__ __forceinline__ Products(const MhcPreBackwardTask& task, const Share& share, int warp)
+  __device__ __forceinline__ Products(const MhcPreBackwardTask& task, const Chunk& chunk, int warp)
       : task_(task),
-        share_(share),
+        chunk_(chunk),
         g_(lane_id() / 4),
         q_(lane_id() % 4),
         stream_(warp / 4),
@@ -238,7 +244,7 @@ class Products {
     }
   }
 
-  __device__ __forceinline__ void multiply(TokenSlot (&tile)[kTile], const SplitTerms* split,
+  __device__ __forceinline__ void multiply(BackwardSlot (&tile)[kTile], const SplitTerms* split,
                                            const MixedStreams* mixed) {
     const auto values_of = [&](int t) {
       return (kMixes ? mixed[t].rows : tile[t].sources)[stream_][piece()];
@@ -277,7 +283,7 @@ class Products {
   }
 
   __device__ __forceinline__ void store_fn_gradient() const {
-    float* first = task_.fn_partial(share_.chunk, 2 * q_, stream_) + first_column();
+    float* first = task_.fn_partial(chunk_.index, 2 * q_, stream_) + first_column();
 #pragma unroll
     for (int i = 0; i < 2 * 3 * 4; ++i) {
       const int m = i / 12, k = i / 4 % 3, c = i % 4;
@@ -289,7 +295,7 @@ class Products {
   __device__ __forceinline__ int piece() const { return first_piece_ + q_; }
   // Of fn, a lane has position g of each 8-column matrix, in rows 8k + 2q and the next.
   __device__ __forceinline__ int first_column() const {
-    return share_.span * kSpan + (first_piece_ + g_ / 2) * 8 + g_ % 2;
+    return chunk_.span * kSpan + (first_piece_ + g_ / 2) * 8 + g_ % 2;
   }
   __device__ __forceinline__ int weight_offset(int row, int e) const {
     return row * 4 * task_.shape.hidden + 2 * e;
@@ -299,11 +305,11 @@ class Products {
   }
 
   // What the residual's gradient has besides the product with fn.
-  __device__ __forceinline__ void start_sums(const TokenSlot (&tile)[kTile], const Piece (&values)[2],
+  __device__ __forceinline__ void start_sums(const BackwardSlot (&tile)[kTile], const Piece (&values)[2],
                                              float (&sums)[4][4]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const TokenSlot& slot = tile[g_ + 8 * half];
+      const BackwardSlot& slot = tile[g_ + 8 * half];
       const Piece collapsed = slot.collapsed[piece()];
       const Piece through = task_.grad_through.rows ? slot.through[stream_][piece()] : Piece{};
       const float weight = slot.terms[task_.gates.rows + stream_];
@@ -315,7 +321,7 @@ class Products {
   }
 
   const MhcPreBackwardTask& task_;
-  const Share& share_;
+  const Chunk& chunk_;
   const int g_;
   const int q_;
   const int stream_;
@@ -329,15 +335,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     columns_kernel(const __grid_constant__ MhcPreBackwardTask task) {
   extern __shared__ uint4 shared[];
   auto& memory = *reinterpret_cast<Memory*>(shared);
-  const Share share(task);
+  const Chunk chunk(task);
   const int warp = warp_id();
-  const int tiles = static_cast<int>(ceil_div(share.end - share.begin, kTile));
-  const TokenSteps<kMixes> steps(task, share);
-  Products<kMixes> products(task, share, warp);
-  const auto token = [&](int i) { return share.begin + int64_t{i} * kTile + warp; };
-  Fetcher<kMixes, kFlat> fetcher(task, share, token(0));
+  const int tiles = static_cast<int>(ceil_div(chunk.end - chunk.begin, kTile));
+  const TokenSteps<kMixes> steps(task, chunk);
+  Products<kMixes> products(task, chunk, warp);
+  const auto token = [&](int i) { return chunk.begin + int64_t{i} * kTile + warp; };
+  Fetcher<kMixes, kFlat> fetcher(task, chunk, token(0));
   const auto fetch = [&](unsigned i) {
-    fetcher.fetch(memory.ring[i % kRing][warp], token(i), token(i) < share.end);
+    fetcher.fetch(memory.ring[i % kRing][warp], token(i), token(i) < chunk.end);
     commit_copies();
   };
   await_inputs();
@@ -352,7 +358,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
     products.multiply(tile, memory.split, memory.mixed);
     __syncthreads();
-    if (token(i) < share.end) steps.finish(tile[warp], token(i));
+    if (token(i) < chunk.end) steps.finish(tile[warp], token(i));
     __syncwarp();
     fetch(i + kRing);
   }

@@ -6,7 +6,8 @@ namespace moesaic {
 namespace {
 
 bool suits_single_pass(const MhcPreTask& task) {
-  // A residual under this size stays in L2 anyway, and two kernels start sooner than a cooperative one.
+  // A residual under this size stays in L2 anyway, and two kernels end sooner than an exchange between
+  // blocks.
   constexpr int64_t kFewestBytes = 8 << 20;
   // A smaller team owns more tokens of each tile than it can answer in time.
   constexpr int kFewestSlices = 8;

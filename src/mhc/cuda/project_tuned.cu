@@ -22,42 +22,6 @@ __device__ __forceinline__ void prefetch_weights(const MhcPreTask& task, int sli
     prefetch_to_l2(task.gates.fn + task.shape.offset(row, lane_id() / kLinesPerStream) + column);
 }
 
-// Where a lane finds its pieces of a token.
-template <bool kMixes>
-struct Sources {
-  const BFloat16* streams;
-  int64_t stride;
-  const BFloat16* x;
-  const float* coefficients;
-  bool present;
-
-  template <class Projector>
-  __device__ __forceinline__ Sources(const MhcPreTask& task, const Projector& projector, int64_t token)
-      : stride(streams_to_fetch<kMixes>(task).stride),
-        present(projector.has_columns() && token < task.shape.tokens) {
-    token = min(token, task.shape.tokens - 1);
-    const int column = present ? projector.column() : 0;
-    streams = streams_to_fetch<kMixes>(task).template at<BFloat16>(token, 0) + column;
-    x = kMixes ? task.update.x.at<BFloat16>(token) + column : nullptr;
-    coefficients = kMixes ? Coefficients::piece(task.update, token, lane_id()) : nullptr;
-  }
-
-  // Calls `visit(shared, global, present)` for each piece.
-  template <class Visit>
-  __device__ __forceinline__ void each(TokenSlot<kMixes>& slot, const Visit& visit) const {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) visit(&slot.streams[j][lane_id()], streams + j * stride, present);
-    if constexpr (kMixes) {
-      visit(&slot.x[lane_id()], x, present);
-      if (lane_id() < Coefficients::kPieces)
-        visit(reinterpret_cast<float4*>(&slot.coefficients) + lane_id(), coefficients, true);
-    }
-  }
-  __device__ __forceinline__ void fetch(TokenSlot<kMixes>& slot) const {
-    each(slot, [](void* shared, const void* global, bool wanted) { copy_async(shared, global, wanted); });
-  }
-};
-
 // The rows of fn are cut into `parts`, of kGroups groups each. The first part writes the mixed streams.
 template <bool kMixes, int kGroups>
 __global__ void __launch_bounds__(kProjectorThreads, 1)
@@ -86,19 +50,11 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
   projector.load_weights();
   for (int i = 0; i < share.tiles; ++i) {
     const int64_t token = share.token(i, warp);
-    const bool live = token < task.shape.tokens;
     await_copies<kRing - 1>();
-    __syncwarp();
-    if constexpr (kMixes) {
-      auto* output = static_cast<BFloat16*>(task.update.new_residual) + task.shape.offset(token, 0);
-      projector.mix(memory.ring[i % kRing][warp], output + projector.column(), live && first_group == 0);
-    }
-    __syncthreads();
-    projector.multiply(memory.ring[i % kRing], memory.sums);
-    __syncthreads();
-    const float sum = projector.add_warps(memory.sums);
+    projector.mix_own(memory.ring[i % kRing], token);
+    const float sum = projector.project(memory.ring[i % kRing], memory.sums);
     float* partials = task.partials + (token * task.slices + share.slice) * task.gates.sums_width();
-    if (projector.has_sum() && live) partials[min(lane_id(), task.gates.rows)] = sum;
+    if (projector.has_sum() && token < task.shape.tokens) partials[min(lane_id(), task.gates.rows)] = sum;
     fetch(i + kRing);
   }
 }

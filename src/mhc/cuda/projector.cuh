@@ -2,7 +2,7 @@
 // schedules are built from these steps, which is why their bits agree.
 //
 // A block owns a slice of 256 columns of all four streams, and a team of blocks covers H. Tiles of 8 tokens
-// pass through shared memory. Each of 8 warps fetches, mixes and stores one token, in whole cache lines, then
+// pass through shared memory. Each of 8 warps mixes and stores one token, in whole cache lines, then
 // multiplies 32 columns of all 8 tokens, and then adds up the warps' sums for its own token.
 #pragma once
 
@@ -109,8 +109,22 @@ class Projector {
     }
   }
 
-  // Once all warps have multiplied: the slice's sum for this warp's token that this lane stands for, if
-  // `has_sum`.
+  // For warps that fetch their own token: the first step once its copies have landed, and then the others.
+  __device__ __forceinline__ void mix_own(Slot (&tile)[kTile], int64_t token) const {
+    __syncwarp();
+    if constexpr (kMixes) {
+      auto* output = static_cast<BFloat16*>(task_.update.new_residual) + task_.shape.offset(token, 0);
+      mix(tile[warp_], output + column(), token < task_.shape.tokens && first_group_ == 0);
+    }
+  }
+  __device__ __forceinline__ float project(const Slot (&tile)[kTile], WarpSums& sums) const {
+    barrier_wait(1, kProjectorThreads);
+    multiply(tile, sums);
+    barrier_wait(1, kProjectorThreads);
+    return add_warps(sums);
+  }
+
+  // After all warps have multiplied: one of the slice's sums for this warp's token, in lanes that `has_sum`.
   __device__ __forceinline__ float add_warps(const WarpSums& of_warp) const {
     float sum = 0;
 #pragma unroll
@@ -155,6 +169,42 @@ class Projector {
   const int first_group_;
   const int warp_;
   uint32_t weights_[kGroups][8][4];
+};
+
+// Where a lane finds its pieces of a token, for warps that fetch their own.
+template <bool kMixes>
+struct Sources {
+  const BFloat16* streams;
+  int64_t stride;
+  const BFloat16* x;
+  const float* coefficients;
+  bool present;
+
+  template <class Projector>
+  __device__ __forceinline__ Sources(const MhcPreTask& task, const Projector& projector, int64_t token)
+      : stride(streams_to_fetch<kMixes>(task).stride),
+        present(projector.has_columns() && token < task.shape.tokens) {
+    token = min(token, task.shape.tokens - 1);
+    const int column = present ? projector.column() : 0;
+    streams = streams_to_fetch<kMixes>(task).template at<BFloat16>(token, 0) + column;
+    x = kMixes ? task.update.x.at<BFloat16>(token) + column : nullptr;
+    coefficients = kMixes ? Coefficients::piece(task.update, token, lane_id()) : nullptr;
+  }
+
+  // Calls `visit(shared, global, present)` for each piece.
+  template <class Visit>
+  __device__ __forceinline__ void each(TokenSlot<kMixes>& slot, const Visit& visit) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) visit(&slot.streams[j][lane_id()], streams + j * stride, present);
+    if constexpr (kMixes) {
+      visit(&slot.x[lane_id()], x, present);
+      if (lane_id() < Coefficients::kPieces)
+        visit(reinterpret_cast<float4*>(&slot.coefficients) + lane_id(), coefficients, true);
+    }
+  }
+  __device__ __forceinline__ void fetch(TokenSlot<kMixes>& slot) const {
+    each(slot, [](void* shared, const void* global, bool wanted) { copy_async(shared, global, wanted); });
+  }
 };
 
 }  // namespace moesaic::cuda

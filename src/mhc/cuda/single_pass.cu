@@ -5,11 +5,9 @@
 // takes one more exchange, of the sums of squares. Beside its 8 projecting warps a block has 2 that fetch and
 // 2 owners.
 //
-// Blocks wait for one another, so the launch is cooperative: all are resident together, whatever else runs.
-#include <cooperative_groups.h>
-
+// Check that a change leaves no register spilled: one reload in the owners' loop costs 12%.
 #include "cuda/bulk.cuh"
-#include "mhc/cuda/owner.cuh"
+#include "mhc/cuda/roll_call.cuh"
 
 namespace moesaic::cuda {
 namespace {
@@ -28,13 +26,13 @@ struct Ring {
   // A block writes to a mailbox again only when every reader is done with it.
   static_assert(Mail::kBoxes > kLag && Mail::kBoxes > kNormLag);
 
-  TokenSlot<kMixes> tiles[kTiles][kTile];
-  Piece unnormed[kNormLag][kTile][kWarp];
-  WarpSums sums[2];
-  Vector<float>
-      norm_weights[kWarp];  // as loads from memory, they would be waited for together with the letters
   PhaseBarrier fetched[kTiles];
   PhaseBarrier freed[kTiles];
+  alignas(128) TokenSlot<kMixes> tiles[kTiles][kTile];
+  Piece unnormed[kNormLag][kTile][kWarp];
+  WarpSums sums[2];
+  // As loads from memory, they would be waited for together with the letters.
+  Vector<float> norm_weights[kWarp];
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -125,6 +123,7 @@ class Pipeline {
     const Piece collapsed = collapse(collapsing, weight);
     if (kNormed) {
       const float inverse = task_.gates.inverse_norm(reduce_lanes(squares, Sum{}), task_.shape.hidden);
+      // The two tiles share a place in `unnormed`.
       write(normalizing, normalized(unnormed(collapsing), inverse, ring_.norm_weights[lane_id()]));
       send(collapsing, lane_id() == Mail::norm_word(collapsing),
            slice_squares(collapsed, projector_.has_columns()));
@@ -136,7 +135,7 @@ class Pipeline {
     if (!kProjects) return;
     barrier_wait(1, kProjectorThreads);
     send(i, lane_id() <= kSquaresLane, projector_.add_warps(ring_.sums[i & 1]));
-    if (threadIdx.x == 0 && collapsing >= 0) ring_.freed[position(collapsing)].arrive();
+    if (collapsing >= 0 && lane_id() == 0) ring_.freed[position(collapsing)].arrive();
   }
 
   __device__ __forceinline__ void prepare(int i) const {
@@ -166,7 +165,7 @@ class Pipeline {
     for (int j = 0; j < 4; ++j) {
       // Before the first tile any that has come will do.
       streams[j] = ring_.tiles[position(max(i, 0))][place()].streams[j][lane_id()];
-      weights[j] = __shfl_sync(kAllLanes, weight, i * 4 + j);
+      weights[j] = __shfl_sync(kAllLanes, weight, (i * 4 + j) & (kWarp - 1));
     }
     return TunedBuild::collapse(task_.shape, streams, weights);
   }
@@ -196,9 +195,9 @@ class Pipeline {
 
 template <class Ring>
 __device__ __forceinline__ void initialize(const MhcPreTask& task, const Share& share, Ring& ring) {
-  if (threadIdx.x < Ring::kTiles) {
-    ring.fetched[threadIdx.x].initialize(1);
-    ring.freed[threadIdx.x].initialize(1);
+  for (int i = 0; i < Ring::kTiles && threadIdx.x == 0; ++i) {
+    ring.fetched[i].initialize(1);
+    ring.freed[i].initialize(kTile);
   }
   // Columns past the end of the row are never fetched, but they are multiplied.
   const int column = share.slice * kSlice + lane_id() * 8;
@@ -217,9 +216,42 @@ __device__ __forceinline__ void initialize(const MhcPreTask& task, const Share& 
 template <bool kProjects>
 __device__ __forceinline__ void share_out_registers() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if constexpr (kProjects) asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
-  if constexpr (!kProjects) asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
+  constexpr int kAtLaunch = 65536 / kThreads / 8 * 8, kMore = 200, kFewer = 104;
+  static_assert(kMore * kProjectorThreads + kFewer * (kThreads - kProjectorThreads) == kAtLaunch * kThreads);
+  if constexpr (kProjects) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMore));
+  if constexpr (!kProjects) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFewer));
 #endif
+}
+
+// No letter may be sent before all the team's mailboxes are empty. Both roles start their loads before they
+// meet here, where one thread tells the others how the roll call went.
+__device__ __forceinline__ bool meet(bool team_is_whole) { return barrier_any(2, kThreads, team_is_whole); }
+
+template <class Ring, int kGroups>
+__device__ __forceinline__ void run_projector(const MhcPreTask& task, const Share& share, Ring& ring) {
+  share_out_registers<true>();
+  Projector<Ring::kMixes, kGroups> projector(task, share.slice, 0);
+  projector.load_weights();
+  if (!meet(false))
+    return LoneBlock<Ring::kMixes, kGroups>(task, ring.tiles[kFetchers], ring.sums[0]).run(share);
+  if (task.gates.norm_weight != nullptr)
+    return Pipeline<Ring, kGroups, true>(task, share, ring, projector).run();
+  Pipeline<Ring, kGroups, false>(task, share, ring, projector).run();
+}
+
+// The fetchers come first, then the owners.
+template <class Ring>
+__device__ __forceinline__ void run_helper(const MhcPreTask& task, const Share& share, Ring& ring,
+                                           int helper) {
+  share_out_registers<false>();
+  const bool fetches = helper < min(kFetchers, share.tiles);
+  if (fetches) fetch_tile(task, share, ring, helper);
+  if (!meet(threadIdx.x == kThreads - 1 && RollCall(task, share.team).team_is_whole())) {
+    if (fetches) ring.fetched[helper].await(0);  // a block must outlive its copies
+    return;
+  }
+  if (helper >= kFetchers) return Owner(task, share, helper - kFetchers).run();
+  for (int i = helper + kFetchers; i < share.tiles; i += kFetchers) fetch_tile(task, share, ring, i);
 }
 #endif
 
@@ -229,38 +261,31 @@ __global__ void __launch_bounds__(kThreads, 1) single_pass_kernel(const __grid_c
   extern __shared__ uint4 shared[];
   Ring& ring = *reinterpret_cast<Ring*>(shared);
   const Share share(task, blockIdx.x, gridDim.x);
-  Projector<Ring::kMixes, kGroups> projector(task, share.slice, 0);
-  const int fetcher = projector.warp() - kTile;
   initialize(task, share, ring);
-  // No letter may be sent before all mailboxes are empty. The first loads overlap that wait.
-  const auto grid = cooperative_groups::this_grid();
-  auto arrival = grid.barrier_arrive();
-  if (fetcher < 0) projector.load_weights();
-  if (fetcher >= 0 && fetcher < min(kFetchers, share.tiles)) fetch_tile(task, share, ring, fetcher);
-  grid.barrier_wait(std::move(arrival));
-  if (fetcher < 0) {
-    share_out_registers<true>();
-    if (task.gates.norm_weight != nullptr)
-      return Pipeline<Ring, kGroups, true>(task, share, ring, projector).run();
-    Pipeline<Ring, kGroups, false>(task, share, ring, projector).run();
-  } else {
-    share_out_registers<false>();
-    if (fetcher >= kFetchers) return Owner(task, share, fetcher - kFetchers).run();
-    for (int i = fetcher + kFetchers; i < share.tiles; i += kFetchers) fetch_tile(task, share, ring, i);
-  }
+  __syncthreads();
+  const int helper = warp_id() - kTile;
+  helper < 0 ? run_projector<Ring, kGroups>(task, share, ring) : run_helper(task, share, ring, helper);
 #endif
+}
+
+// A memset would leave a longer gap in the stream.
+__global__ void clear_rolls_kernel(uint32_t* rolls) {
+  await_inputs();
+  rolls[threadIdx.x] = 0;
 }
 
 template <class Ring, int kGroups>
 bool try_launch(const Context& context, const MhcPreTask& task) {
+  static_assert(sizeof(Ring) <= 227 << 10, "Hopper would never run this");
   const DeviceInfo& device = device_info(context);
   const int64_t teams =
       smaller<int64_t>(smaller(device.multiprocessors, MhcPreTask::kMostBlocks) / task.slices,
                        ceil_div(task.shape.tokens, kTile));
   if (!device.hopper_code || teams == 0 || task.slices > kWarp || sizeof(Ring) > device.shared_bytes)
     return false;
-  return launch_together(context, single_pass_kernel<Ring, kGroups>,
-                         {teams * task.slices, kThreads, sizeof(Ring)}, task);
+  launch(context, clear_rolls_kernel, {1, static_cast<int>(teams)}, task.rolls);
+  launch(context, single_pass_kernel<Ring, kGroups>, {teams * task.slices, kThreads, sizeof(Ring)}, task);
+  return true;
 }
 
 }  // namespace
