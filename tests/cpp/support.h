@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "core/formats.h"
@@ -74,6 +75,12 @@ class Tensor {
 // Runs `calls` on three threads, with just the workspace that they ask for.
 inline void run(const std::function<void(const Context&)>& calls) {
   Context context = Context::cpu(3);
+#ifdef __SANITIZE_THREAD__  // it cannot see how GCC's OpenMP synchronises
+  context.parallel_for = [](std::int64_t count, Context::Body body, void* state) {
+    std::vector<std::jthread> threads;
+    for (std::int64_t i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, state);
+  };
+#endif
   std::vector<char> workspace(workspace_bytes(context, calls), -1);
   context.workspace = {workspace.data(), workspace.size()};
   calls(context);

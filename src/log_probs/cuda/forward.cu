@@ -9,6 +9,7 @@ namespace {
 using namespace cuda;
 
 constexpr int kThreads = 512;
+static_assert(kThreads % kPeakRun == 0);
 constexpr int kListCapacity = 6144;  // fills what the value histogram takes anyway
 
 using Memory = WorkerMemory<kListCapacity>;

@@ -6,9 +6,11 @@
 
 namespace moesaic::cuda {
 
-// For a top-k no larger than the block, in one read. Each thread remembers its best few vectors. The k-th
-// best of the threads' peaks is a bound that k logits reach, and only the vectors that reach it are read
-// again. The second half of the list gets the keys' columns.
+inline constexpr int kPeakRun = 128;  // see PeakLister::kTags
+
+// For a top-k of at most half the block's threads, in one read. Each thread remembers its best few vectors.
+// The k-th best of the threads' peaks is a bound that k logits reach, and only the vectors that reach it are
+// read again. The second half of the list gets the keys' columns.
 template <class T, int kListCapacity>
 class PeakLister : BlockSteps {
  public:
@@ -25,6 +27,8 @@ class PeakLister : BlockSteps {
     // If even its last peak reaches the bound, a thread may have forgotten others, and its warp reads them
     // all.
     const bool forgot = peaks_[kPeaks - 1] >= bound_;
+    // Rows of equal or masked logits end here, before they are read again for nothing.
+    if (__syncthreads_count(forgot) > blockDim.x / 4) return false;
     Piece pieces[kPeaks - 1] = {};
 #pragma unroll
     for (int j = 0; j < kPeaks - 1; ++j) {
@@ -49,12 +53,11 @@ class PeakLister : BlockSteps {
   using Piece = typename RowStream<T>::Piece;
   static constexpr int kPeaks = 4;
   // A peak is a vector's largest logit as a key, whose low bits give way to the vector's index. Blocks are
-  // multiples of kRun threads, so the thread knows the rest of it.
-  static constexpr int kRun = 128;
-  static constexpr uint32_t kTags = kMaxVocabulary / 4 / kRun;
+  // multiples of kPeakRun threads, so the thread knows the rest of it.
+  static constexpr uint32_t kTags = kMaxVocabulary / 4 / kPeakRun;
 
   static __device__ __forceinline__ int index_of(uint32_t peak) {
-    return peak % kTags * kRun + threadIdx.x % kRun;
+    return peak % kTags * kPeakRun + threadIdx.x % kPeakRun;
   }
 
   // Returns this thread's largest logit.
@@ -63,7 +66,7 @@ class PeakLister : BlockSteps {
     row_.for_each_vector(0, row_.vectors, [&](const Piece& piece, uint32_t index) {
       const float largest = RowStream<T>::largest_in(piece);
       top = MaxKeepingNaN{}(top, largest);
-      uint32_t peak = (ordered_key(largest) & ~(kTags - 1)) | index / kRun;
+      uint32_t peak = (ordered_key(largest) & ~(kTags - 1)) | index / kPeakRun;
 #pragma unroll
       for (uint32_t& kept : peaks_) {
         const uint32_t lesser = min(kept, peak);

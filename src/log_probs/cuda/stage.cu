@@ -10,6 +10,7 @@ using namespace cuda;
 
 // Shards are narrow, so small blocks, many at a time, hide the serial steps between sweeps.
 constexpr int kThreads = 128;
+static_assert(kThreads % kPeakRun == 0);
 constexpr int kListCapacity = 1024;
 
 template <class T>
@@ -26,9 +27,10 @@ __global__ void __launch_bounds__(kThreads, 8) stage_kernel(const __grid_constan
 
 template <>
 void StageTask::run<Backend::Cuda>(const Context& context) const {
-  const bool reads_logits = produced.kind < Sweep::Ties;
+  // Only a stage that reads logits lists them. The others get more blocks from the room that this saves.
+  const bool reads_logits = produced.kind != Sweep::Ties && produced.kind != Sweep::Done;
   const Launch with_list{tokens, kThreads, kSharedBytesWith<WorkerMemory<kListCapacity>>};
-  const Launch without_list{tokens, kWarp, kSharedBytesWith<WorkerMemory<1>>};
+  const Launch without_list{tokens, kWarp, kSharedBytesWith<ListlessMemory>};
   with_float_type(call.vocabulary.format.dtype, [&](auto type) {
     launch(context, stage_kernel<decltype(type)>, reads_logits ? with_list : without_list, *this);
   });

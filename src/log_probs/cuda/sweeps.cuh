@@ -23,7 +23,7 @@ __device__ __forceinline__ void sum_masses(const Source& source, Tempering tempe
 
 template <class Source>
 __device__ __forceinline__ void fill_bins(const Source& source, const SweepFilter& filter) {
-  auto& bins = block_memory<WorkerMemory<1>>().bins;
+  auto& bins = block_memory<ListlessMemory>().bins;
   BlockSteps::for_each(sizeof(bins) / sizeof(uint4), [&](int i) { reinterpret_cast<uint4*>(bins)[i] = {}; });
   // The keys that have the prefix and are not under the edge form one range.
   const int shift = filter.sweep.shift;

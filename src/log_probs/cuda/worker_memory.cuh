@@ -31,6 +31,8 @@ struct WorkerMemory {
   uint32_t list[kListCapacity];
 };
 
+using ListlessMemory = WorkerMemory<1>;  // the part that all have in common
+
 // A kernel is launched with these bytes: the state, then its `Memory`.
 template <class Memory>
 inline constexpr size_t kSharedBytesWith = sizeof(TokenState) + sizeof(Memory);

@@ -31,8 +31,8 @@ MOESAIC_SHARED float largest_magnitude(const T* group) {
 // code is that number plus 8 for each binade above the first, which the sum's exponent tells.
 MOESAIC_SHARED Bits e4m3_magnitude(Floats size) {
   constexpr int kFirstExponent = 127 - 6 + 20;
-  constexpr int kExtraSteps =
-      -8 * kFirstExponent & 0xff;  // cancel it modulo 256; even, so ties stay as they are
+  // These cancel it modulo 256. Their number is even, so ties stay as they are.
+  constexpr int kExtraSteps = -8 * kFirstExponent & 0xff;
   const auto binade = Floats(larger(Ints(size) & 0x7f800000, Ints(splat(0x1p-6F))));
   const auto sum = Bits(fma(binade, splat(0x1p20F + kExtraSteps / 8.F), size));
 #if MOESAIC_VECTOR_BYTES == 32

@@ -169,10 +169,16 @@ struct EightBy {
   static constexpr Score kScore = kKind;
 };
 
+// Blocks to a multiprocessor, or 0 for no demand. With a full one, 8192 tokens of DeepSeek-V3 take one wave.
+template <class Team, class Choice>
+constexpr int kFewestBlocks =
+#if __CUDA_ARCH__ == 900
+    std::is_same_v<Choice, EightBy<Score::Sigmoid>>&& Team::kPerLane <= 8 ? 16 :
+#endif
+                                                                          0;
+
 template <class Team, class Known, class Choice = AnyChoice>
-__global__ void __launch_bounds__(kThreads,
-                                  std::is_same_v<Choice, EightBy<Score::Sigmoid>>&& Team::kPerLane <= 8 ? 16
-                                                                                                        : 0)
+__global__ void __launch_bounds__(kThreads, kFewestBlocks<Team, Choice>)
     route_kernel(const __grid_constant__ RouteTask given, const RouteShape given_shape) {
   RouteTask task = given;
   RouteShape shape = given_shape;
