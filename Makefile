@@ -56,7 +56,7 @@ clean:
 
 .venv/package.stamp: .venv/tools.stamp pyproject.toml
 	@echo "Installing the dependencies. PyTorch, if it is missing, is a large download."
-	$(INSTALL_PACKAGE) .
+	$(INSTALL_PACKAGE) . numpy # PyTorch warns without it
 	touch $@
 
 .venv/dev.stamp: .venv/package.stamp
