@@ -50,7 +50,9 @@ def swiglu(
     """silu(gate) * up of rows [gate | up], rounded to x's dtype after each step."""
     gate, up = _zero_dead_rows(x, counts).tensor_split(2, dim=-1)
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        # Not `clamp`, whose gradient for a value on the limit depends on the version of PyTorch.
+        gate = gate.masked_fill(gate > limit, limit)
+        up = up.masked_fill(up > limit, limit).masked_fill(up < -limit, -limit)
     y = functional.silu(gate) * up
     if weights is None:
         return y
