@@ -65,5 +65,16 @@ TEST(Call, RefusesBrokenViews) {
   refused({const_cast<float*>(values), DType::Float32, {}, {1, 4}, {1}});
 }
 
+TEST(Call, ExplainsABuildWithoutCuda) {
+  if (cuda_unavailable_reason().find("nvcc") == std::string::npos) GTEST_SKIP() << "this build has CUDA";
+  const float values[4] = {};
+  const View logits = View::dense(values, DType::Float32, {1, 4}, Device::cuda());
+  Tensor weights, ids;
+  expect_refused("built without CUDA", [&](Context c) {
+    c.device = Device::cuda();
+    route(c, logits, 1, {}, weights.out(), ids.out());
+  });
+}
+
 }  // namespace
 }  // namespace moesaic::testing
