@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic import _log_probs, _losses, _mhc, _quantize, _routing
+from moesaic import _ops
 
 __all__ = [
     "load_balancing_loss_func",
@@ -23,7 +23,7 @@ def moe_topk_select(
     gating_logits: Tensor, bias: Tensor | None, moe_topk: int, apply_norm_weight: bool
 ) -> tuple[Tensor, Tensor]:
     """FastDeploy's softmax router. Returns (ids, weights); the highest index wins a tie."""
-    weights, ids = _routing.route(
+    weights, ids = _ops.route(
         gating_logits, moe_topk, bias=bias, renormalize=apply_norm_weight, ties="highest"
     )
     return ids, weights
@@ -47,7 +47,7 @@ def load_balancing_loss_func(
             )
         if isinstance(attention_mask, Tensor):
             attention_mask = attention_mask.to(first.device)
-    return _losses.balance_loss(
+    return _ops.balance_loss(
         gate_logits, top_k, mask=attention_mask, group=context_parallel_group, share=True
     )
 
@@ -70,7 +70,7 @@ def per_token_group_quant_8bit(
         raise ValueError("scale_tma_aligned needs column_major_scales, got False")
     else:
         layout = "row"
-    quantize = _quantize.swiglu_quantize if fuse_silu_and_mul else _quantize.quantize
+    quantize = _ops.swiglu_quantize if fuse_silu_and_mul else _ops.quantize
     rounding = "toward_zero" if dst_dtype == torch.int8 else "nearest"
     return quantize(
         x,
@@ -98,7 +98,7 @@ def vocab_parallel_log_probs(
         raise ValueError(
             "tp_group must be given, or torch.distributed initialised; for one rank use moesaic.log_probs"
         )
-    return _log_probs.log_probs(
+    return _ops.log_probs(
         vocab_parallel_logits, target, top_k=top_k, top_p=1.0 if top_p is None else top_p, group=group
     )
 
@@ -113,12 +113,12 @@ def mhc_pre(
     sinkhorn_iters: int,
 ) -> tuple[Tensor, ...]:
     """Returns (layer_input, post, comb)."""
-    return _mhc.mhc_pre(residual, fn, hc_scale, hc_base, rms_eps, hc_eps, sinkhorn_iters)
+    return _ops.mhc_pre(residual, fn, hc_scale, hc_base, rms_eps, hc_eps, sinkhorn_iters)
 
 
 def mhc_post(hidden_states: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """Returns the next residual."""
-    return _mhc.mhc_post(hidden_states, residual, post, comb)
+    return _ops.mhc_post(hidden_states, residual, post, comb)
 
 
 def mhc_fused_hc(
@@ -134,6 +134,6 @@ def mhc_fused_hc(
     sinkhorn_iters: int,
 ) -> tuple[Tensor, ...]:
     """Returns (residual, layer_input, post, comb)."""
-    return _mhc.mhc_post_pre(
+    return _ops.mhc_post_pre(
         x_prev, residual_prev, post_prev, comb_prev, fn, hc_scale, hc_base, rms_eps, hc_eps, sinkhorn_iters
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-import moesaic
+from moesaic import _ops
 
 _INITIAL_SCALE = 0.01  # mixing starts almost static, yet uneven enough for equal streams to drift apart
 _INITIAL_DIAGONAL = 4.0  # comb starts near the identity, with enough off the diagonal to have a gradient
@@ -92,9 +92,9 @@ class HyperConnection(_Projection):
         weights = (self.fn, self.scale, self.base, self.rms_eps, self.hc_eps, self.sinkhorn_iters)
         weight, eps = self.norm_weight, self.norm_eps
         if isinstance(streams, Tensor) and output is None:
-            return Streams(streams, *moesaic.mhc_pre(streams, *weights, norm_weight=weight, norm_eps=eps))
+            return Streams(streams, *_ops.mhc_pre(streams, *weights, norm_weight=weight, norm_eps=eps))
         arguments = (*_pending(streams, output), *weights)
-        return Streams(*moesaic.mhc_post_pre(*arguments, norm_weight=weight, norm_eps=eps))
+        return Streams(*_ops.mhc_post_pre(*arguments, norm_weight=weight, norm_eps=eps))
 
 
 class HyperHead(_Projection):
@@ -117,9 +117,9 @@ class HyperHead(_Projection):
     def forward(self, streams: Tensor | Streams, output: Tensor | None = None) -> Tensor:
         """Takes what `HyperConnection` takes, and gives the hidden state [..., H]."""
         if not isinstance(streams, Tensor) or output is not None:
-            streams = moesaic.mhc_post(*_pending(streams, output))
+            streams = _ops.mhc_post(*_pending(streams, output))
         weights = (self.fn, self.scale, self.base, self.rms_eps, self.hc_eps)
-        return moesaic.mhc_head(streams, *weights, norm_weight=self.norm_weight, norm_eps=self.norm_eps)
+        return _ops.mhc_head(streams, *weights, norm_weight=self.norm_weight, norm_eps=self.norm_eps)
 
 
 def _pending(streams: Tensor | Streams, output: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:

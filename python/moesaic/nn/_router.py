@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-import moesaic
+from moesaic import _ops
 
 
 class Router(nn.Module):
@@ -55,7 +55,7 @@ class Router(nn.Module):
             "ties": ties,
         }
         # An empty batch is checked like any other, so a wrong option raises here and not at the first call.
-        moesaic.route(torch.empty(0, num_experts, dtype=torch.float32, device="cpu"), top_k, **self.options)
+        _ops.route(torch.empty(0, num_experts, dtype=torch.float32, device="cpu"), top_k, **self.options)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         selection_bias = torch.empty(num_experts, device=device, dtype=torch.float32) if bias else None
         self.register_buffer("bias", selection_bias)
@@ -74,7 +74,7 @@ class Router(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Weights and ids [..., top_k] for x [..., hidden_size], and the logits that router losses take."""
         logits = nn.functional.linear(x, self.weight)
-        weights, ids = moesaic.route(logits, self.top_k, bias=self.bias, mask=mask, ids=ids, **self.options)
+        weights, ids = _ops.route(logits, self.top_k, bias=self.bias, mask=mask, ids=ids, **self.options)
         if self.training:
             picks = ids.flatten().long()
             self.counts.scatter_add_(0, picks.clamp(min=0), (picks >= 0).long())
@@ -84,7 +84,7 @@ class Router(nn.Module):
         """Moves the bias by `rate` towards an even load over the ranks of `group`, then clears `counts`."""
         if self.bias is None:
             raise ValueError("bias: update_bias needs a Router made with bias=True, got bias=False")
-        moesaic.update_bias(self.bias, self.counts, rate, group=group)
+        _ops.update_bias(self.bias, self.counts, rate, group=group)
         self.counts.zero_()
 
     def extra_repr(self) -> str:

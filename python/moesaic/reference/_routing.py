@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moesaic._routing import DispatchPlan
+from moesaic._ops import DispatchPlan
 from moesaic.reference._common import best_first, expert_scores, round_up, widen
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moesaic._log_probs import _run_stages
+from moesaic._ops.vocab import _run_stages
 
 
 class _NewCollective(Exception):

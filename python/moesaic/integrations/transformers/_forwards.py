@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import moesaic
+from moesaic import _ops
 
 Module = Any  # a transformers module, whose attributes a type checker cannot know
 Routed = tuple[Tensor, Tensor, Tensor]
@@ -28,26 +28,26 @@ def _gate_in_fp32(router: Module, hidden_states: Tensor) -> Tensor:
 
 def _mixtral_router(self: Module, hidden_states: Tensor) -> Routed:
     logits = _gate(self, hidden_states)
-    weights, ids = moesaic.route(logits, self.top_k)
+    weights, ids = _ops.route(logits, self.top_k)
     return logits, weights, ids.long()
 
 
 def _qwen3_router(self: Module, hidden_states: Tensor) -> Routed:
     logits = _gate(self, hidden_states)
-    weights, ids = moesaic.route(logits, self.top_k, renormalize=self.norm_topk_prob)
+    weights, ids = _ops.route(logits, self.top_k, renormalize=self.norm_topk_prob)
     return logits, weights.to(logits.dtype), ids.long()
 
 
 def _ernie_router(self: Module, hidden_states: Tensor) -> Routed:
     with torch.autocast(hidden_states.device.type, enabled=False):
         logits = _gate_in_fp32(self, hidden_states)
-    weights, ids = moesaic.route(logits, self.top_k, bias=self.moe_statics.e_score_correction_bias[0])
+    weights, ids = _ops.route(logits, self.top_k, bias=self.moe_statics.e_score_correction_bias[0])
     return logits, weights.to(hidden_states.dtype), ids.long()
 
 
 def _deepseek_v3_router(self: Module, hidden_states: Tensor) -> Routed:
     logits = _gate_in_fp32(self, hidden_states)
-    weights, ids = moesaic.route(
+    weights, ids = _ops.route(
         logits,
         self.top_k,
         score="sigmoid",
@@ -65,7 +65,7 @@ def _deepseek_v4_route(router: Module, hidden_states: Tensor, **selection: Any) 
     if activation not in _SCORES:
         raise ValueError(f"config.scoring_func: expected 'sqrtsoftplus' or 'sigmoid', got {activation}")
     logits = _gate(router, hidden_states)
-    weights, ids = moesaic.route(
+    weights, ids = _ops.route(
         logits, router.top_k, score=_SCORES[activation], scale=router.routed_scaling_factor, **selection
     )
     return logits, weights.to(logits.dtype), ids.long()
@@ -94,17 +94,17 @@ def _hyper_connection(
 ) -> tuple[Tensor, ...]:
     """With `pending` (output, post, comb), first mixes that into the streams, and appends the new streams."""
     if pending is None:
-        collapsed, post, comb = moesaic.mhc_pre(hidden_streams, *_mhc_weights(self))
+        collapsed, post, comb = _ops.mhc_pre(hidden_streams, *_mhc_weights(self))
         return post.squeeze(-1), comb, collapsed
     output, post, comb = pending
-    streams, collapsed, post, comb = moesaic.mhc_post_pre(
+    streams, collapsed, post, comb = _ops.mhc_post_pre(
         output, hidden_streams, post, comb, *_mhc_weights(self)
     )
     return post.squeeze(-1), comb, collapsed, streams
 
 
 def _hyper_head(self: Module, x: Tensor) -> Tensor:
-    return moesaic.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, _rms_eps(self.input_norm), self.eps)
+    return _ops.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, _rms_eps(self.input_norm), self.eps)
 
 
 def _deepseek_v4_layer(
@@ -116,7 +116,7 @@ def _deepseek_v4_layer(
     attended, _ = self.self_attn(self.input_layernorm(collapsed), **kwargs)
     post, comb, collapsed, streams = self.ffn_hc(hidden_states, (attended.to(dtype), post, comb))
     mixed = self.mlp(self.post_attention_layernorm(collapsed), input_ids=input_ids)
-    return moesaic.mhc_post(mixed.to(dtype), streams, post, comb)
+    return _ops.mhc_post(mixed.to(dtype), streams, post, comb)
 
 
 def _balance_loss(
@@ -124,7 +124,7 @@ def _balance_loss(
 ) -> Tensor:
     device = gate_logits[0].device
     mask = None if attention_mask is None else attention_mask.flatten().to(device)
-    return moesaic.balance_loss([layer.to(device) for layer in gate_logits], top_k, mask=mask)
+    return _ops.balance_loss([layer.to(device) for layer in gate_logits], top_k, mask=mask)
 
 
 def _with_our_loss(forward: Any) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic import _checks as check
 from moesaic._native import fake, ops, registry, run
+from moesaic._ops import checks as check
 
 # As in moesaic/log_probs.h.
 _SAVED_WORDS = 9

@@ -88,7 +88,7 @@ def called(monkeypatch):
         return lambda *args, **kwargs: (names.add(name), operation(*args, **kwargs))[1]
 
     for name in set().union(*OPERATIONS.values()):
-        monkeypatch.setattr(moesaic, name, record(name, getattr(moesaic, name)))
+        monkeypatch.setattr(moesaic._ops, name, record(name, getattr(moesaic, name)))
     return names
 
 

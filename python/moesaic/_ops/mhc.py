@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moesaic import _checks as check
 from moesaic._native import fake, ops, run
+from moesaic._ops import checks as check
 
 # The raw ops start with these: residual, fn, scale, base, norm_weight, pre, then four numbers.
 _TENSORS = 6

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic import _checks as check
 from moesaic._native import fake, ops, run
+from moesaic._ops import checks as check
 
 
 class DispatchPlan(NamedTuple):

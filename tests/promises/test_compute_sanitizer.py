@@ -31,7 +31,7 @@ def test_compute_sanitizer_finds_nothing(device, tool, part):
     ]
     done = subprocess.run(
         [*sanitizer, sys.executable, "-m", "support.every_kernel", part],
-        cwd=Path(__file__).parent,
+        cwd=Path(__file__).parents[1],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
         text=True,

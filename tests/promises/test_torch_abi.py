@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-BINDING = Path(__file__).parents[1] / "src" / "torch"
+BINDING = Path(__file__).parents[2] / "src" / "torch"
 TORCH_HEADERS = Path(torch.__file__).parent / "include"
 
 CHECK = """

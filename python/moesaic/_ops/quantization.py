@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moesaic import _checks as check
 from moesaic._native import fake, ops, run
+from moesaic._ops import checks as check
 
 # In the order of the C++ DType.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,0 +1,28 @@
+"""The public operations, a module for each family."""
+
+from moesaic._ops.losses import balance_loss, z_loss
+from moesaic._ops.mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from moesaic._ops.quantization import dequantize, quantize, swiglu, swiglu_quantize
+from moesaic._ops.routing import DispatchPlan, combine, dispatch, plan_dispatch, route, update_bias
+from moesaic._ops.vocab import log_probs, log_probs_and_entropy
+
+__all__ = [
+    "DispatchPlan",
+    "balance_loss",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "log_probs",
+    "log_probs_and_entropy",
+    "mhc_head",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
+    "plan_dispatch",
+    "quantize",
+    "route",
+    "swiglu",
+    "swiglu_quantize",
+    "update_bias",
+    "z_loss",
+]
