@@ -2,7 +2,8 @@
 # make test   the C++ and Python tests
 # make lint   formatters, linters and the type checker
 #
-# Everything goes into .venv/ and build/. CUDA is built if nvcc is found; CMAKE_ARGS=-DMOESAIC_CUDA=OFF skips it.
+# Everything goes into .venv/ and build/. CUDA is built for this machine's cards, and not at all if it has none.
+# CUDAARCHS='80;90' names other cards, and CMAKE_ARGS=-DMOESAIC_CUDA=OFF skips it.
 
 PYTHON ?= python3
 CMAKE_ARGS ?=
@@ -15,6 +16,7 @@ PIP_INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-chec
 # Editable, and without a build of its own: one CMake tree serves both the package and the C++ tests.
 INSTALL_PACKAGE := $(PIP_INSTALL) --config-settings=wheel.cmake=false --editable
 CONFIGURE := "$(BIN)/cmake" -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
+	-DPython_EXECUTABLE="$(BIN)/python" -DMOESAIC_CUDA_NEEDS_CARD=ON \
 	-DMOESAIC_TORCH_BINDING=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_ARGS)
 COMPILE := "$(BIN)/cmake" --build $(BUILD) --parallel $(JOBS)
 NATIVE_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')

@@ -1,7 +1,8 @@
 // What every operation takes: a context, views of its inputs, and places for its outputs.
 //
 // Operations never allocate tensor memory and never synchronise. They check their arguments before they
-// write anything and throw std::invalid_argument, naming the argument, when one is wrong.
+// write anything and throw std::invalid_argument, naming the argument, when one is wrong. An output may not
+// overlap an input, another output or the workspace. Ids and counts may have any integer dtype.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +20,7 @@ inline constexpr int kMaxRank = 16;
 inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxTopK = 64;
 inline constexpr int kMaxStreams = 8;
+inline constexpr int kMaxSinkhornIterations = 1000;
 inline constexpr int kMaxVocabulary = 1 << 21;
 
 /// The `Opaque` types stand for any other element of that many bytes. Only `dispatch` accepts them.
@@ -31,7 +33,9 @@ enum class DType : std::uint8_t {
   Int8,
   UInt8,
   Int16,
+  UInt16,
   Int32,
+  UInt32,
   Int64,
   Bool,
   Opaque1,
@@ -88,8 +92,9 @@ struct MOESAIC_API View {
   static View dense(const void* data, DType dtype, const Dims& shape, Device device = {});
 };
 
-/// An option that is either one number or a tensor with one number per token.
+/// An option that is either one number or a tensor that broadcasts to one number per token.
 struct PerToken {
+  PerToken() = default;
   PerToken(double value) : scalar(value) {}
   PerToken(const View& values) : tensor(values) {}
 
@@ -110,10 +115,14 @@ struct Output {
   std::optional<View> view;
   Allocate allocate = nullptr;
   void* state = nullptr;
+  /// Whether the memory goes on past the last element, to the end of the largest stride. If so, the
+  /// quantizers also zero the padding of the last column of scales.
+  bool padded = false;
 };
 
 /// Temporary memory on the context's device: one buffer (see `workspace_bytes`), or a callback that may be
 /// asked several times. It must stay valid until the operation has run, and serve one operation at a time.
+/// An operation that calls others shares it with them.
 struct Workspace {
   void* data = nullptr;
   std::size_t bytes = 0;
@@ -121,6 +130,8 @@ struct Workspace {
   void* state = nullptr;
   /// When set, an operation only raises this number to the bytes it would need.
   std::size_t* measured = nullptr;
+  /// Optional: told of each block from `allocate` once all the work that uses it has been queued.
+  void (*release)(void* state, void* block) = nullptr;
 };
 
 struct MOESAIC_API Context {

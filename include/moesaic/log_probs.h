@@ -9,6 +9,8 @@
 namespace moesaic {
 
 enum class FilterTies : std::uint8_t { Highest, Lowest, All };
+/// `Joint` measures top-p on the whole row and intersects it with top-k.
+enum class FilterOrder : std::uint8_t { TopKFirst, Joint };
 enum class Entropy : std::uint8_t { Filtered, Full };
 
 struct LogProbsOptions {
@@ -22,6 +24,7 @@ struct LogProbsOptions {
   std::int64_t ignore_index = -100;
   std::optional<std::int64_t> vocab_size;
   Entropy entropy = Entropy::Filtered;
+  FilterOrder order = FilterOrder::TopKFirst;
 };
 
 inline constexpr int kLogProbsSavedWords = 9;
@@ -57,6 +60,7 @@ struct LogProbsStage {
 /// One local step of `log_probs` over a sharded vocabulary. Call it with index 0, 1, 2, ... and run the
 /// collective that it returns on `message`, until it returns None. That call fills `outputs`, for the chunk's
 /// tokens as one dimension. Every rank passes the same options and asks for the same outputs at every stage.
+/// If the ranks' targets or options differ, stage 1 throws on all of them; on CUDA those tokens become NaN.
 MOESAIC_API Collective log_probs_stage(const Context& context, const View& logits, const View& targets,
                                        const LogProbsOptions& options, const Shard& shard,
                                        const LogProbsStage& stage, const Output& message,

@@ -13,9 +13,11 @@ namespace moesaic {
 enum class LossScope : std::uint8_t { Pooled, Layer, Sequence };
 
 struct BalanceOptions {
-  std::optional<View> mask;  ///< One weight per token of a layer.
+  std::optional<View> mask;  ///< One weight per token of a layer, finite and 0 or more.
   Score score = Score::Softmax;
   LossScope scope = LossScope::Pooled;
+  std::span<const View>
+      ids;  ///< [..., top_k] for each layer: count these picks, not the top-k logits. -1 is none.
 };
 
 /// `loss` is a float32 scalar. The optional float32 `coefficients`, which the backward pass needs, are [S, E]
@@ -37,7 +39,9 @@ MOESAIC_API void z_loss_statistics(const Context& context, std::span<const View>
 MOESAIC_API void finish_loss(const Context& context, const View& total, const std::optional<View>& own,
                              const Output& loss, const Output& coefficients = {});
 
-/// `grad_logits` is [rows of all layers, E], one layer after another, in the dtype of the logits.
+/// `grad_logits` is [rows of all layers, E], one layer after another, in the dtype of the logits. It is this
+/// rank's slice of the gradient of one loss. If every rank differentiates its own copy of the whole loss,
+/// pass the sum of their `grad_loss`.
 MOESAIC_API void balance_loss_backward(const Context& context, const View& grad_loss,
                                        std::span<const View> logits, const BalanceOptions& options,
                                        const View& coefficients, const Output& grad_logits);

@@ -63,7 +63,7 @@ struct MhcOutputGradients {
   std::optional<View> residual;  ///< From the residual's other uses; added to its gradient.
 };
 
-/// Each has the shape of its input. The last two are needed if that input was given.
+/// Each has the shape of its input. The last two are optional.
 struct MhcPreGradients {
   Output residual;
   Output fn;

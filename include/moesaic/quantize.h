@@ -1,6 +1,6 @@
 // Group quantization to fp8 or int8, and SwiGLU. docs/quantization.md has the formulas and layouts.
 //
-// With `counts` ([E], int32 or int64), inputs have shape [E, T, width] and only the first counts[e] rows of
+// With `counts` ([E]), inputs have shape [E, T, width] and only the first counts[e] rows of
 // expert e are live.
 #pragma once
 
@@ -26,7 +26,8 @@ struct SwigluOptions {
   std::optional<View> weights;  ///< One per row.
 };
 
-/// The dtype, shape and strides of the scales that go with codes of that shape.
+/// The dtype, shape and strides of the scales that go with codes of that shape. The quantizers zero the
+/// padding that the strides leave; see Output::padded for that of the last column.
 MOESAIC_API View scales_layout(const Dims& codes_shape, const QuantizeOptions& options, Device device = {});
 
 /// `q` has x's shape. The bits are the same on the CPU and on CUDA. Dead rows are neither read nor written.

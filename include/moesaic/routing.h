@@ -5,6 +5,10 @@
 
 namespace moesaic {
 
+/// An id or slot of -1 is dropped. On CUDA, where a bad index cannot be refused, it becomes kBadIndex, which
+/// gives NaN wherever it is used.
+inline constexpr std::int32_t kBadIndex = -2;
+
 enum class GroupScore : std::uint8_t { Top2, Max };
 enum class RouteTies : std::uint8_t { Lowest, Highest };
 
@@ -44,20 +48,33 @@ MOESAIC_API std::int64_t dispatch_rows(std::int64_t picks, std::int64_t num_expe
 MOESAIC_API void plan_dispatch(const Context& context, const View& ids, std::int64_t num_experts,
                                std::int64_t align, const DispatchPlan& plan);
 
-/// Copies x [..., H], of any dtype, to `rows` [R, H] and zeroes the unused ones. Its gradient is `combine`.
+/// Copies x [..., H], of any dtype, to `rows` [R, H] and zeroes the unused ones.
 MOESAIC_API void dispatch(const Context& context, const View& x, const View& slots, const View& picks,
                           const Output& rows);
+
+/// `combine` without weights.
+MOESAIC_API void dispatch_backward(const Context& context, const View& grad_rows, const View& slots,
+                                   const View& picks, const Output& grad_x);
+
+/// From weights [..., k], `row_weights` [R] of the same dtype: the weight of each row's pick, or 0.
+MOESAIC_API void dispatch_weights(const Context& context, const View& weights, const View& slots,
+                                  const View& picks, const Output& row_weights);
+
+MOESAIC_API void dispatch_weights_backward(const Context& context, const View& grad_row_weights,
+                                           const View& slots, const View& picks, const Output& grad_weights);
 
 /// y[t] = sum over j of weights[t, j] * rows[slots[t, j]], in the dtype of `rows`.
 MOESAIC_API void combine(const Context& context, const View& rows, const std::optional<View>& weights,
                          const View& slots, const View& picks, const Output& y);
 
-/// `grad_weights` is optional, and float32.
-MOESAIC_API void combine_backward(const Context& context, const View& grad_y, const View& rows,
+/// `grad_weights` is optional, and float32. Only it needs `rows`.
+MOESAIC_API void combine_backward(const Context& context, const View& grad_y, const std::optional<View>& rows,
                                   const std::optional<View>& weights, const View& slots, const View& picks,
                                   const Output& grad_rows, const Output& grad_weights = {});
 
-/// In place: bias += rate * sign(mean count - count), compared exactly on int32 or int64 counts.
-MOESAIC_API void update_bias(const Context& context, const View& bias, const View& counts, double rate);
+/// In place: bias += rate * sign(mean count - count), compared exactly. The bias must be float32, where
+/// small steps do not vanish. `rate` may be a tensor of one element.
+MOESAIC_API void update_bias(const Context& context, const View& bias, const View& counts,
+                             const PerToken& rate);
 
 }  // namespace moesaic

@@ -7,6 +7,7 @@ from moesaic._ops import (
     combine,
     dequantize,
     dispatch,
+    dispatch_weights,
     log_probs,
     log_probs_and_entropy,
     mhc_head,
@@ -23,7 +24,7 @@ from moesaic._ops import (
 )
 from moesaic.integrations.transformers import patch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "DispatchPlan",
@@ -32,6 +33,7 @@ __all__ = [
     "compat",
     "dequantize",
     "dispatch",
+    "dispatch_weights",
     "log_probs",
     "log_probs_and_entropy",
     "mhc_head",

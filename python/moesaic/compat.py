@@ -72,6 +72,22 @@ def per_token_group_quant_8bit(
         layout = "row"
     quantize = _ops.swiglu_quantize if fuse_silu_and_mul else _ops.quantize
     rounding = "toward_zero" if dst_dtype == torch.int8 else "nearest"
+    # The original pads the scales of each batch, as we do those of each expert.
+    if layout in ("tma", "packed") and masked_m is None and isinstance(x, Tensor) and x.dim() > 2:
+        batches = x.flatten(0, -3)
+        counts = torch.full(batches.shape[:1], x.shape[-2], dtype=torch.int32, device=x.device)
+        q, scales = per_token_group_quant_8bit(
+            batches,
+            group_size,
+            dst_dtype,
+            eps,
+            True,
+            scale_tma_aligned,
+            scale_ue8m0,
+            fuse_silu_and_mul,
+            counts,
+        )
+        return q.unflatten(0, x.shape[:-2]), scales.unflatten(0, x.shape[:-2])
     return quantize(
         x,
         group_size,

@@ -43,7 +43,7 @@ const char* cpu_instruction_set() { return kNames[static_cast<int>(cpu_backend()
 
 #ifndef MOESAIC_WITH_CUDA
 std::string cuda_unavailable_reason() {
-  return "moesaic was built without CUDA; build it again with nvcc on the PATH";
+  return "moesaic was built without CUDA, because " MOESAIC_WHY_NO_CUDA;
 }
 #endif
 

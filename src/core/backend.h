@@ -1,4 +1,4 @@
-// A task is a struct that holds one kernel's checked arguments and declares
+// A problem is a struct that holds an operation's checked arguments, with its plan, and declares
 //
 //     template <Backend> void run(const Context&) const;
 //
@@ -15,16 +15,16 @@ enum class Backend : uint8_t { Baseline, Avx2, Avx512, Cuda };
 
 Backend cpu_backend();
 
-template <class Task>
-void run_task(const Context& context, const Task& task) {
+template <class Problem>
+void run_on_backend(const Context& context, const Problem& problem) {
 #ifdef MOESAIC_WITH_CUDA
-  if (context.device.kind == Device::Kind::Cuda) return task.template run<Backend::Cuda>(context);
+  if (context.device.kind == Device::Kind::Cuda) return problem.template run<Backend::Cuda>(context);
 #endif
 #ifdef __x86_64__
-  if (cpu_backend() == Backend::Avx512) return task.template run<Backend::Avx512>(context);
-  if (cpu_backend() == Backend::Avx2) return task.template run<Backend::Avx2>(context);
+  if (cpu_backend() == Backend::Avx512) return problem.template run<Backend::Avx512>(context);
+  if (cpu_backend() == Backend::Avx2) return problem.template run<Backend::Avx2>(context);
 #endif
-  task.template run<Backend::Baseline>(context);
+  problem.template run<Backend::Baseline>(context);
 }
 
 }  // namespace moesaic

@@ -1,68 +1,40 @@
 // One call of an operation: check the arguments, gather inputs, outputs and scratch memory, then run.
 #pragma once
 
-#include <string>
-#include <type_traits>
 #include <vector>
 
-#include "core/copy.h"
-#include "core/rows.h"
+#include "core/arena.h"
+#include "core/checks.h"
+#include "core/float_mode.h"
+#include "core/layout.h"
 
 namespace moesaic {
 
-// The dtypes that an argument accepts.
-enum class Accepts : uint8_t { Floating, Index, Real, Anything };
-
-std::string describe(DType dtype);
-std::string describe(const Dims& dims);
-std::string describe(Device device);
-std::string describe(double number);
-inline std::string describe(const char* text) { return text; }
-inline std::string describe(const std::string& text) { return text; }
-template <class Integer, class = std::enable_if_t<std::is_integral_v<Integer>>>
-std::string describe(Integer number) {
-  return std::to_string(number);
-}
-
-// Nothing is written before the first `run`, so a failed check changes nothing.
-class Call {
+// Nothing is written before `start` or the first `run`, so a failed check changes nothing. An input that a
+// kernel cannot read in place is staged: it is copied to scratch memory at that point.
+class Call : public Checks {
  public:
   Call(const Context& context, const char* operation);
 
-  bool on_cuda() const { return context_.device.kind == Device::Kind::Cuda; }
-  // Whether the values in tensors can be checked without waiting for a device.
-  bool can_read_values() const { return !on_cuda() && context_.workspace.measured == nullptr; }
-  // How many CPU workers may each need scratch memory of their own.
-  int workers() const { return on_cuda() ? 0 : larger(context_.threads, 1); }
+  const Context& context() const { return context_; }
 
-  template <class... Parts>
-  void require(bool holds, const Parts&... parts) const {
-    if (!holds) fail((describe(parts) + ...));
-  }
-  void check_range(int64_t value, const char* name, int64_t low, int64_t high) const;
-  template <class Enum>
-  void check_choice(Enum value, const char* name, Enum last) const {
-    check_range(static_cast<int64_t>(value), name, 0, static_cast<int64_t>(last));
-  }
-  void check(const View& view, const char* name, Accepts accepts) const;
-  void check_rank(const View& view, const char* name, Accepts accepts, int at_least) const;
-  void check(const View& view, const char* name, Accepts accepts, const Dims& shape) const;
-  void check(const View& view, const char* name, DType dtype, const Dims& shape) const;
-  // On the CPU, that every value of an int32 or int64 tensor lies in [low, high].
-  void check_values(const View& view, const char* name, int64_t low, int64_t high) const;
-  // The last dimension of router logits, checked against the limit.
-  int experts_of(const View& logits) const;
-
-  // The view itself if its last dimension has unit stride, its rows are aligned to `alignment` bytes and
-  // `rows_of` can address them. Otherwise a dense copy, made at the first `run`.
+  // The view itself if it `is_readable`, and otherwise a dense copy.
   View readable(const View& view, int inner_rank = 1, int alignment = 1);
-  static bool addressable(const View& view, int inner_rank);
-  static Rows rows_of(const View& view, int inner_rank = 1);
   Rows rows(const View& view, int inner_rank = 1) { return rows_of(readable(view, inner_rank), inner_rank); }
   Values values(const View& view) { return {rows(view, 0), view.dtype}; }
+  // The view itself if it is int32 or int64, which is all that `load_index` reads, and otherwise a wider
+  // copy.
+  View indices(const View& view);
+  Values index_rows(const View& view);
+  // For a tensor, `scalar` is set to `neutral`, so that checks of the scalar pass.
+  Setting setting(const PerToken& option, const char* name, Accepts accepts, const Dims& tokens,
+                  double neutral);
   // Row-major and aligned to 16 bytes.
-  const void* dense(const View& view);
-  const float* dense_floats(const View& view);
+  const void* dense(const View& view, DType dtype);
+  const void* dense(const View& view) { return dense(view, view.dtype); }
+  const float* dense_floats(const View& view) {
+    return static_cast<const float*>(dense(view, DType::Float32));
+  }
 
   void* output(const Output& output, const char* name, const View& layout);
   template <class T = void>
@@ -75,25 +47,24 @@ class Call {
   }
   template <class T>
   T* scratch(int64_t count) {
-    return static_cast<T*>(scratch_bytes(static_cast<size_t>(count) * sizeof(T)));
+    return static_cast<T*>(scratch_bytes(count * static_cast<int64_t>(sizeof(T))));
   }
 
-  // Makes the copies that inputs need. False when the caller only asked for the workspace's size.
+  // Stages the inputs. False when the caller only asked for the workspace's size.
   bool start();
-  template <class Task>
-  void run(const Task& task) {
-    if (start()) run_task(context_, task);
+  template <class Problem>
+  void run(const Problem& problem) {
+    if (start()) run_on_backend(context_, problem);
   }
 
  private:
-  [[noreturn]] void fail(const std::string& message) const;
-  void* scratch_bytes(size_t bytes);
+  void* scratch_bytes(int64_t bytes);
   View staged(const View& view, DType dtype);
 
   const Context& context_;
-  const char* operation_;
-  size_t used_ = 0;
-  std::vector<CopyTask> copies_;
+  DefaultFloatMode float_mode_;
+  Arena arena_;
+  std::vector<CopyProblem> copies_;
 };
 
 }  // namespace moesaic

@@ -5,7 +5,12 @@
 
 namespace moesaic {
 
-struct ColumnSumTask {
+struct RowRange {
+  int64_t first;
+  int64_t count;
+};
+
+struct ColumnSumProblem {
   const float* terms;  // [segments, rows, stride]
   int64_t segments;
   int64_t rows;
@@ -13,8 +18,14 @@ struct ColumnSumTask {
   int64_t width;
   void* sums;   // [segments, width]
   DType dtype;  // float32 or float64
+  // Each segment's rows, if their number varies. `rows` is then the largest number.
+  const RowRange* ranges;
 
-  MOESAIC_SHARED void store(int64_t index, double sum) const {
+  MOESAIC_HOST_DEVICE RowRange rows_in(int64_t segment) const {
+    return ranges != nullptr ? ranges[segment] : RowRange{segment * rows, rows};
+  }
+
+  MOESAIC_HOST_DEVICE void store(int64_t index, double sum) const {
     if (dtype == DType::Float64) {
       static_cast<double*>(sums)[index] = sum;
     } else {

@@ -2,21 +2,21 @@
 #pragma once
 
 #include "core/backend.h"
-#include "core/formats.h"
+#include "core/rows.h"
 
 namespace moesaic {
 
-struct CopyTask {
+struct CopyProblem {
   const char* source;
   char* destination;  // row-major
   DType dtype;
-  bool widen;  // to float32
+  DType destination_dtype;  // `dtype`, or else float32 or int64
   int rank;
   int64_t elements;
   int64_t sizes[kMaxRank];    // innermost first
   int64_t strides[kMaxRank];  // in elements
 
-  MOESAIC_SHARED int64_t source_offset(int64_t element) const {
+  MOESAIC_HOST_DEVICE int64_t source_offset(int64_t element) const {
     int64_t offset = 0;
     for (int axis = 0; axis < rank - 1; ++axis) {
       offset += element % sizes[axis] * strides[axis];
@@ -25,10 +25,12 @@ struct CopyTask {
     return offset + element * strides[rank - 1];
   }
 
-  MOESAIC_SHARED void copy(int64_t to, int64_t from) const {
+  MOESAIC_HOST_DEVICE void copy(int64_t to, int64_t from) const {
     const int bytes = size_of(dtype);
-    if (widen) {
+    if (destination_dtype == DType::Float32 && dtype != DType::Float32) {
       reinterpret_cast<float*>(destination)[to] = load_float(source, dtype, from);
+    } else if (destination_dtype != dtype) {
+      reinterpret_cast<int64_t*>(destination)[to] = load_number<int64_t>(source + from * bytes, dtype);
     } else if (bytes == 2) {
       reinterpret_cast<uint16_t*>(destination)[to] = reinterpret_cast<const uint16_t*>(source)[from];
     } else if (bytes == 4) {

@@ -12,7 +12,7 @@ struct Half {
   uint16_t bits;
 };
 
-MOESAIC_SHARED constexpr int size_of(DType dtype) {
+MOESAIC_HOST_DEVICE constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::Opaque16:
       return 16;
@@ -22,11 +22,13 @@ MOESAIC_SHARED constexpr int size_of(DType dtype) {
       return 8;
     case DType::Float32:
     case DType::Int32:
+    case DType::UInt32:
     case DType::Opaque4:
       return 4;
     case DType::Float16:
     case DType::BFloat16:
     case DType::Int16:
+    case DType::UInt16:
     case DType::Opaque2:
       return 2;
     default:
@@ -37,14 +39,14 @@ MOESAIC_SHARED constexpr int size_of(DType dtype) {
 // The templates below take one float or a SIMD vector, and hold narrow codes in 32-bit lanes.
 
 template <class F>
-MOESAIC_SHARED auto encode_bfloat16(F value) {
+MOESAIC_HOST_DEVICE auto encode_bfloat16(F value) {
   const auto bits = bit_cast<typename Math<F>::Bits>(value);
   return value != value ? (bits >> 16) | 0x40U : (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
 }
 
 // Rounds a magnitude to nearest even in a format with that many mantissa bits and that exponent bias.
 template <int kMantissa, int kBias, class F>
-MOESAIC_SHARED auto encode_magnitude(F size) {
+MOESAIC_HOST_DEVICE auto encode_magnitude(F size) {
   using Bits = typename Math<F>::Bits;
   constexpr int kDropped = 23 - kMantissa;
   constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
@@ -57,7 +59,7 @@ MOESAIC_SHARED auto encode_magnitude(F size) {
 }
 
 template <int kMantissa, int kBias, class F>
-MOESAIC_SHARED F decode_magnitude(typename Math<F>::Bits code) {
+MOESAIC_HOST_DEVICE F decode_magnitude(typename Math<F>::Bits code) {
   constexpr uint32_t kSmallestNormal = uint32_t{128 - kBias} << 23;
   const auto shifted = (code << (23 - kMantissa)) + kSmallestNormal;
   return code < (1U << kMantissa) ? bit_cast<F>(shifted) - bit_cast<float>(kSmallestNormal)
@@ -65,14 +67,14 @@ MOESAIC_SHARED F decode_magnitude(typename Math<F>::Bits code) {
 }
 
 template <class F>
-MOESAIC_SHARED auto encode_half(F value) {
+MOESAIC_HOST_DEVICE auto encode_half(F value) {
   const auto sign = (bit_cast<typename Math<F>::Bits>(value) >> 16) & 0x8000U;
   const auto code = encode_magnitude<10, 15>(smaller(magnitude(value), Math<F>::splat(65536)));
   return value != value ? sign | 0x7e00U : sign | code;
 }
 
 template <class F>
-MOESAIC_SHARED F decode_half(typename Math<F>::Bits code) {
+MOESAIC_HOST_DEVICE F decode_half(typename Math<F>::Bits code) {
   using Bits = typename Math<F>::Bits;
   const Bits size = code & 0x7fffU;
   const Bits bits =
@@ -82,22 +84,22 @@ MOESAIC_SHARED F decode_half(typename Math<F>::Bits code) {
 
 // Saturates at 448. `value` must not be NaN.
 template <class F>
-MOESAIC_SHARED auto encode_e4m3(F value) {
+MOESAIC_HOST_DEVICE auto encode_e4m3(F value) {
   const auto sign = (bit_cast<typename Math<F>::Bits>(value) >> 24) & 0x80U;
   return sign | encode_magnitude<3, 7>(smaller(magnitude(value), Math<F>::splat(448)));
 }
 
 template <class F>
-MOESAIC_SHARED F decode_e4m3(typename Math<F>::Bits code) {
+MOESAIC_HOST_DEVICE F decode_e4m3(typename Math<F>::Bits code) {
   using Bits = typename Math<F>::Bits;
   const Bits size = code & 0x7fU;
   const F value = size == 0x7fU ? Math<F>::splat(kNaN) : decode_magnitude<3, 7, F>(size);
   return bit_cast<F>(bit_cast<Bits>(value) | ((code & 0x80U) << 24));
 }
 
-MOESAIC_SHARED float to_float(float value) { return value; }
-MOESAIC_SHARED float to_float(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
-MOESAIC_SHARED float to_float(Half value) {
+MOESAIC_HOST_DEVICE float to_float(float value) { return value; }
+MOESAIC_HOST_DEVICE float to_float(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+MOESAIC_HOST_DEVICE float to_float(Half value) {
 #ifdef __CUDA_ARCH__
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
@@ -108,15 +110,15 @@ MOESAIC_SHARED float to_float(Half value) {
 }
 
 template <class T>
-MOESAIC_SHARED T from_float(float value) {
+MOESAIC_HOST_DEVICE T from_float(float value) {
   return value;
 }
 template <>
-MOESAIC_SHARED BFloat16 from_float<BFloat16>(float value) {
+MOESAIC_HOST_DEVICE BFloat16 from_float<BFloat16>(float value) {
   return {static_cast<uint16_t>(encode_bfloat16(value))};
 }
 template <>
-MOESAIC_SHARED Half from_float<Half>(float value) {
+MOESAIC_HOST_DEVICE Half from_float<Half>(float value) {
   return {static_cast<uint16_t>(encode_half(value))};
 }
 
@@ -125,18 +127,18 @@ MOESAIC_SHARED Half from_float<Half>(float value) {
 #pragma nv_exec_check_disable
 #endif
 template <class Body>
-MOESAIC_SHARED auto with_float_type(DType dtype, const Body& body) {
+MOESAIC_HOST_DEVICE auto with_float_type(DType dtype, const Body& body) {
   if (dtype == DType::Float32) return body(float{});
   if (dtype == DType::BFloat16) return body(BFloat16{});
   return body(Half{});
 }
 
-MOESAIC_SHARED float load_float(const void* data, DType dtype, int64_t index) {
+MOESAIC_HOST_DEVICE float load_float(const void* data, DType dtype, int64_t index) {
   return with_float_type(
       dtype, [&](auto type) { return to_float(static_cast<const decltype(type)*>(data)[index]); });
 }
 
-MOESAIC_SHARED void store_float(void* data, DType dtype, int64_t index, float value) {
+MOESAIC_HOST_DEVICE void store_float(void* data, DType dtype, int64_t index, float value) {
   with_float_type(dtype, [&](auto type) {
     using T = decltype(type);
     static_cast<T*>(data)[index] = from_float<T>(value);
@@ -145,20 +147,13 @@ MOESAIC_SHARED void store_float(void* data, DType dtype, int64_t index, float va
 
 // An unsigned key with the order of the floats. Both zeros get one key; a NaN's lies beyond an infinity's.
 template <class F>
-MOESAIC_SHARED auto ordered_key(F value) {
+MOESAIC_HOST_DEVICE auto ordered_key(F value) {
   const auto bits = bit_cast<typename Math<F>::Bits>(value + 0.F);
   return bits ^ ((0U - (bits >> 31)) | 0x80000000U);
 }
 
-MOESAIC_SHARED float key_value(uint32_t key) {
+MOESAIC_HOST_DEVICE float key_value(uint32_t key) {
   return bit_cast<float>(key ^ (((key >> 31) - 1U) | 0x80000000U));
-}
-
-// The key by which experts rank. NaN comes last, yet above 0, which is left for "cannot win".
-template <class F>
-MOESAIC_SHARED auto ranking_key(F value) {
-  const auto key = ordered_key(value);
-  return value != value ? (key & 0U) + 1U : key;
 }
 
 }  // namespace moesaic

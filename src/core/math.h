@@ -16,32 +16,32 @@ template <>
 struct Math<float> {
   using Bits = uint32_t;
 
-  static MOESAIC_SHARED float splat(float value) { return value; }
+  static MOESAIC_HOST_DEVICE float splat(float value) { return value; }
 #ifdef __CUDA_ARCH__
   // One special-function instruction each, good to about 2^-22.
-  static MOESAIC_SHARED float exp2(float x) {
+  static MOESAIC_HOST_DEVICE float exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }
-  static MOESAIC_SHARED float reciprocal(float x) {
+  static MOESAIC_HOST_DEVICE float reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }
-  static MOESAIC_SHARED float sqrt(float x) {
+  static MOESAIC_HOST_DEVICE float sqrt(float x) {
     asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }
-  static MOESAIC_SHARED float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  static MOESAIC_HOST_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 #else
-  static MOESAIC_SHARED float exp2(float x) { return std::exp2(x); }
-  static MOESAIC_SHARED float reciprocal(float x) { return 1 / x; }
-  static MOESAIC_SHARED float sqrt(float x) { return std::sqrt(x); }
-  static MOESAIC_SHARED float fma(float a, float b, float c) { return a * b + c; }
+  static MOESAIC_HOST_DEVICE float exp2(float x) { return std::exp2(x); }
+  static MOESAIC_HOST_DEVICE float reciprocal(float x) { return 1 / x; }
+  static MOESAIC_HOST_DEVICE float sqrt(float x) { return std::sqrt(x); }
+  static MOESAIC_HOST_DEVICE float fma(float a, float b, float c) { return a * b + c; }
 #endif
 };
 
 template <class F>
-MOESAIC_SHARED F magnitude(F x) {
+MOESAIC_HOST_DEVICE F magnitude(F x) {
 #ifdef __CUDA_ARCH__
   return fabsf(x);
 #else
@@ -50,20 +50,18 @@ MOESAIC_SHARED F magnitude(F x) {
 }
 
 template <class F>
-MOESAIC_SHARED F exponential(F x) {
+MOESAIC_HOST_DEVICE F exponential(F x) {
   return Math<F>::exp2(x * kLog2E);
 }
 
-MOESAIC_SHARED float inverse_sqrt(float x) { return Math<float>::reciprocal(Math<float>::sqrt(x)); }
-
 template <class F>
-MOESAIC_SHARED F sigmoid(F x) {
+MOESAIC_HOST_DEVICE F sigmoid(F x) {
   return Math<F>::reciprocal(1.F + Math<F>::exp2(x * -kLog2E));
 }
 
 // log(1 + e) is 2 atanh(e / (2 + e)), whose series keeps its relative accuracy as e goes to 0.
 template <class F>
-MOESAIC_SHARED F softplus(F x) {
+MOESAIC_HOST_DEVICE F softplus(F x) {
   using M = Math<F>;
   const F e = M::exp2(magnitude(x) * -kLog2E);
   const F s = e * M::reciprocal(2.F + e);
@@ -73,23 +71,5 @@ MOESAIC_SHARED F softplus(F x) {
     series = M::fma(series, s * s, M::splat(2.F / static_cast<float>(odd)));
   return M::fma(series, s, larger(x, M::splat(0)));
 }
-
-// A router score before any normalisation. Softmax needs the row's largest logit, `top`.
-template <class F>
-MOESAIC_SHARED F raw_score(Score score, F logit, float top) {
-  if (score == Score::Softmax) return exponential(logit - top);
-  return score == Score::Sigmoid ? sigmoid(logit) : Math<F>::sqrt(softplus(logit));
-}
-
-// The derivative of `raw_score`, whose value is `value`.
-template <class F>
-MOESAIC_SHARED F raw_score_slope(Score score, F logit, F value) {
-  if (score == Score::Softmax) return value;
-  if (score == Score::Sigmoid) return value * sigmoid(-logit);
-  return value == 0.F ? value : 0.5F * sigmoid(logit) * Math<F>::reciprocal(value);
-}
-
-// Keeps a sum of sigmoid or softplus scores that all underflow from dividing by zero.
-inline constexpr float kScoreSumFloor = 1e-20F;
 
 }  // namespace moesaic

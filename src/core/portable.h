@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #ifdef __CUDACC__
-#define MOESAIC_SHARED __host__ __device__ __forceinline__
+#define MOESAIC_HOST_DEVICE __host__ __device__ __forceinline__
 #else
-#define MOESAIC_SHARED inline __attribute__((always_inline))
+#define MOESAIC_HOST_DEVICE inline __attribute__((always_inline))
 #endif
 
 #ifdef __CUDA_ARCH__
@@ -33,27 +33,29 @@ inline constexpr float kNaN = __builtin_nanf("");
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-MOESAIC_SHARED constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
-MOESAIC_SHARED constexpr int64_t round_up(int64_t value, int64_t step) {
+MOESAIC_HOST_DEVICE constexpr int64_t ceil_div(int64_t value, int64_t step) {
+  return (value + step - 1) / step;
+}
+MOESAIC_HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t step) {
   return ceil_div(value, step) * step;
 }
 
 // Both work lane by lane on SIMD vectors too, and return `a` when either side is NaN.
 template <class T>
-MOESAIC_SHARED constexpr T smaller(T a, T b) {
+MOESAIC_HOST_DEVICE constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 template <class T>
-MOESAIC_SHARED constexpr T larger(T a, T b) {
+MOESAIC_HOST_DEVICE constexpr T larger(T a, T b) {
   return b > a ? b : a;
 }
 template <class T>
-MOESAIC_SHARED constexpr T clamped(T value, T low, T high) {
+MOESAIC_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
   return smaller(larger(value, low), high);
 }
 
 template <class To, class From>
-MOESAIC_SHARED To bit_cast(const From& from) {
+MOESAIC_HOST_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   __builtin_memcpy(&to, &from, sizeof(To));

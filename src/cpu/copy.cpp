@@ -5,7 +5,7 @@
 namespace moesaic {
 
 template <>
-void CopyTask::run<cpu::kBackend>(const Context& context) const {
+void CopyProblem::run<cpu::kBackend>(const Context& context) const {
   const int64_t width = sizes[0];
   cpu::parallel_for(context, elements / width, width, [&](int64_t row, int /*worker*/) {
     const int64_t from = source_offset(row * width);

@@ -1,7 +1,9 @@
+// Threads, which come from the caller's context.
 #pragma once
 
 #include <atomic>
 
+#include "core/float_mode.h"
 #include "cpu/simd.h"
 
 namespace moesaic::cpu {
@@ -23,6 +25,7 @@ void parallel_for(const Context& context, int64_t items, int64_t cost, const Bod
   const int64_t claim = larger(grain, items / (workers * 8));
   std::atomic<int64_t> next = 0;
   auto work = [&](int worker) {
+    const DefaultFloatMode float_mode;
     for (int64_t first = next.fetch_add(claim); first < items; first = next.fetch_add(claim)) {
       for (int64_t item = first; item < smaller(first + claim, items); ++item) body(item, worker);
     }

@@ -32,37 +32,41 @@ using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
-MOESAIC_SHARED Floats splat(float value) { return value - Floats{}; }
+MOESAIC_HOST_DEVICE Floats splat(float value) { return value - Floats{}; }
 
 #if MOESAIC_VECTOR_BYTES == 64
-MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-MOESAIC_SHARED Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
-MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
-MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
-MOESAIC_SHARED Shorts narrow(Bits x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
-MOESAIC_SHARED Floats from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
-MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+MOESAIC_HOST_DEVICE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MOESAIC_HOST_DEVICE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+MOESAIC_HOST_DEVICE uint32_t lane_mask(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
+MOESAIC_HOST_DEVICE Bits widen(Shorts x) { return Bits(_mm512_cvtepu16_epi32(__m256i(x))); }
+MOESAIC_HOST_DEVICE Shorts narrow(Bits x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
+MOESAIC_HOST_DEVICE Floats from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+MOESAIC_HOST_DEVICE Shorts to_halves(Floats x) {
+  return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 #elif MOESAIC_VECTOR_BYTES == 32
-MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-MOESAIC_SHARED Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
-MOESAIC_SHARED uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps(__m256(condition)); }
-MOESAIC_SHARED Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
-MOESAIC_SHARED Shorts narrow(Bits x) {
+MOESAIC_HOST_DEVICE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+MOESAIC_HOST_DEVICE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+MOESAIC_HOST_DEVICE uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps(__m256(condition)); }
+MOESAIC_HOST_DEVICE Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
+MOESAIC_HOST_DEVICE Shorts narrow(Bits x) {
   return Shorts(
       _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 }
-MOESAIC_SHARED Floats from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
-MOESAIC_SHARED Shorts to_halves(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+MOESAIC_HOST_DEVICE Floats from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+MOESAIC_HOST_DEVICE Shorts to_halves(Floats x) {
+  return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 #else
-MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-MOESAIC_SHARED Floats square_root(Floats x) {
+MOESAIC_HOST_DEVICE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+MOESAIC_HOST_DEVICE Floats square_root(Floats x) {
   return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }
-MOESAIC_SHARED uint32_t lane_mask(Ints condition) {
+MOESAIC_HOST_DEVICE uint32_t lane_mask(Ints condition) {
   return (condition[0] & 1) | (condition[1] & 2) | (condition[2] & 4) | (condition[3] & 8);
 }
-MOESAIC_SHARED Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
-MOESAIC_SHARED Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
+MOESAIC_HOST_DEVICE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
+MOESAIC_HOST_DEVICE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
 #endif
 
 }  // namespace MOESAIC_ISA
@@ -73,13 +77,13 @@ struct moesaic::Math<moesaic::cpu::Floats> {
   using Floats = cpu::Floats;
   using Bits = cpu::Bits;
 
-  static MOESAIC_SHARED Floats splat(float value) { return cpu::splat(value); }
-  static MOESAIC_SHARED Floats reciprocal(Floats x) { return 1.F / x; }
-  static MOESAIC_SHARED Floats sqrt(Floats x) { return cpu::square_root(x); }
-  static MOESAIC_SHARED Floats fma(Floats a, Floats b, Floats c) { return cpu::fma(a, b, c); }
+  static MOESAIC_HOST_DEVICE Floats splat(float value) { return cpu::splat(value); }
+  static MOESAIC_HOST_DEVICE Floats reciprocal(Floats x) { return 1.F / x; }
+  static MOESAIC_HOST_DEVICE Floats sqrt(Floats x) { return cpu::square_root(x); }
+  static MOESAIC_HOST_DEVICE Floats fma(Floats a, Floats b, Floats c) { return cpu::fma(a, b, c); }
 
   // Exact at 0, within 2 units in the last place elsewhere, and 0 below 2^-126.
-  static MOESAIC_SHARED Floats exp2(Floats x) {
+  static MOESAIC_HOST_DEVICE Floats exp2(Floats x) {
     constexpr float kRounder = 0x1.8p23F + 127;  // leaves the biased exponent in the low bits
     // ln(2)^n / n!, from n = 7 down.
     constexpr float kSeries[] = {1.5252734e-5F, 1.5403530e-4F, 1.3333558e-3F, 9.6181291e-3F,
@@ -97,11 +101,11 @@ namespace moesaic::cpu {
 inline namespace MOESAIC_ISA {
 
 #if MOESAIC_VECTOR_BYTES == 16
-MOESAIC_SHARED Floats from_halves(Shorts x) { return decode_half<Floats>(widen(x)); }
-MOESAIC_SHARED Shorts to_halves(Floats x) { return narrow(encode_half(x)); }
+MOESAIC_HOST_DEVICE Floats from_halves(Shorts x) { return decode_half<Floats>(widen(x)); }
+MOESAIC_HOST_DEVICE Shorts to_halves(Floats x) { return narrow(encode_half(x)); }
 #endif
 
-MOESAIC_SHARED Ints lane_indices() {
+MOESAIC_HOST_DEVICE Ints lane_indices() {
   Ints indices{};
   for (int i = 0; i < kLanes; ++i) indices[i] = i;
   return indices;
@@ -112,7 +116,7 @@ inline constexpr int kLanesOf = sizeof(Vector) / sizeof(Vector{}[0]);
 
 // The first `count` lanes from memory, and zeros after them.
 template <class Vector>
-MOESAIC_SHARED Vector load_lanes(const void* from, int count = kLanesOf<Vector>) {
+MOESAIC_HOST_DEVICE Vector load_lanes(const void* from, int count = kLanesOf<Vector>) {
   if (count == kLanesOf<Vector>) {
     Vector whole;
     std::memcpy(&whole, from, sizeof(whole));
@@ -124,7 +128,7 @@ MOESAIC_SHARED Vector load_lanes(const void* from, int count = kLanesOf<Vector>)
 }
 
 template <class Vector>
-MOESAIC_SHARED void store_lanes(void* to, Vector vector, int count = kLanesOf<Vector>) {
+MOESAIC_HOST_DEVICE void store_lanes(void* to, Vector vector, int count = kLanesOf<Vector>) {
   if (count == kLanesOf<Vector>) {
     std::memcpy(to, &vector, sizeof(vector));
   } else {
@@ -134,7 +138,7 @@ MOESAIC_SHARED void store_lanes(void* to, Vector vector, int count = kLanesOf<Ve
 }
 
 template <class T>
-MOESAIC_SHARED Floats load(const T* from, int count = kLanes, float padding = 0) {
+MOESAIC_HOST_DEVICE Floats load(const T* from, int count = kLanes, float padding = 0) {
   Floats values;
   if constexpr (std::is_same_v<T, BFloat16>) {
     values = bit_cast<Floats>(widen(load_lanes<Shorts>(from, count)) << 16);
@@ -148,7 +152,7 @@ MOESAIC_SHARED Floats load(const T* from, int count = kLanes, float padding = 0)
 }
 
 template <class T>
-MOESAIC_SHARED void store(T* to, Floats values, int count = kLanes) {
+MOESAIC_HOST_DEVICE void store(T* to, Floats values, int count = kLanes) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     store_lanes(to, narrow(encode_bfloat16(values)), count);
   } else if constexpr (std::is_same_v<T, Half>) {
@@ -160,19 +164,19 @@ MOESAIC_SHARED void store(T* to, Floats values, int count = kLanes) {
 
 // What storing as T and loading again would give.
 template <class T>
-MOESAIC_SHARED Floats rounded(Floats values) {
+MOESAIC_HOST_DEVICE Floats rounded(Floats values) {
   if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<Floats>(encode_bfloat16(values) << 16);
   if constexpr (std::is_same_v<T, Half>) return from_halves(to_halves(values));
   return values;
 }
 
 // Asks for a cache line to be brought as far as L2.
-MOESAIC_SHARED void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+MOESAIC_HOST_DEVICE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // Calls `body(first, count)` across [0, size). `count` is the constant kStep in all but the last call.
 // Out of line, the loop would reload all that `body` captures after each store.
 template <int kStep = kLanes, class Body>
-__attribute__((flatten)) MOESAIC_SHARED void for_each_vector(int64_t size, const Body& body) {
+__attribute__((flatten)) MOESAIC_HOST_DEVICE void for_each_vector(int64_t size, const Body& body) {
   int64_t first = 0;
   for (; first + kStep <= size; first += kStep) body(first, kStep);
   if (first < size) body(first, static_cast<int>(size - first) % kStep);
@@ -180,7 +184,7 @@ __attribute__((flatten)) MOESAIC_SHARED void for_each_vector(int64_t size, const
 
 // Combines all lanes in a fixed tree.
 template <int kDistance = kLanes / 2, class Vector, class Combine>
-MOESAIC_SHARED auto reduce_lanes(Vector vector, const Combine& combine) {
+MOESAIC_HOST_DEVICE auto reduce_lanes(Vector vector, const Combine& combine) {
   Vector partner{};
 #ifdef __clang__
   for (int i = 0; i < kLanes; ++i) partner[i] = vector[i ^ kDistance];
@@ -196,18 +200,18 @@ MOESAIC_SHARED auto reduce_lanes(Vector vector, const Combine& combine) {
 }
 
 template <class Vector>
-MOESAIC_SHARED auto sum_lanes(Vector vector) {
+MOESAIC_HOST_DEVICE auto sum_lanes(Vector vector) {
   return reduce_lanes(vector, [](Vector a, Vector b) { return a + b; });
 }
 
 template <class Vector>
-MOESAIC_SHARED auto max_lane(Vector vector) {
+MOESAIC_HOST_DEVICE auto max_lane(Vector vector) {
   return reduce_lanes(vector, [](Vector a, Vector b) { return larger(a, b); });
 }
 
 // Calls `visit(lane)` for each lane where the condition holds, in order.
 template <class Visit>
-MOESAIC_SHARED void for_each_lane(Ints condition, const Visit& visit) {
+MOESAIC_HOST_DEVICE void for_each_lane(Ints condition, const Visit& visit) {
   for (uint32_t mask = lane_mask(condition); mask != 0; mask &= mask - 1) visit(__builtin_ctz(mask));
 }
 

@@ -1,22 +1,23 @@
+// Staging of a strided input: a thread per element.
 #include "core/copy.h"
-#include "cuda/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace moesaic {
 namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void copy_kernel(const __grid_constant__ CopyTask task) {
-  cuda::await_inputs();
-  const int64_t element = cuda::global_thread();
-  if (element < task.elements) task.copy(element, task.source_offset(element));
+__global__ void copy_kernel(const __grid_constant__ CopyProblem problem) {
+  gpu::pdl_trigger_and_wait();
+  const int64_t element = gpu::global_thread();
+  if (element < problem.elements) problem.copy(element, problem.source_offset(element));
 }
 
 }  // namespace
 
 template <>
-void CopyTask::run<Backend::Cuda>(const Context& context) const {
-  cuda::launch(context, copy_kernel, {ceil_div(elements, kThreads), kThreads}, *this);
+void CopyProblem::run<Backend::Cuda>(const Context& context) const {
+  gpu::launch(context, copy_kernel, {ceil_div(elements, kThreads), kThreads}, *this);
 }
 
 }  // namespace moesaic

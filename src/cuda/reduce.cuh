@@ -5,7 +5,7 @@
 
 #include "core/portable.h"
 
-namespace moesaic::cuda {
+namespace moesaic::gpu {
 
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
@@ -29,6 +29,13 @@ struct Max {
   }
 };
 
+struct Min {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return min(a, b);
+  }
+};
+
 struct MaxKeepingNaN {
   __device__ float operator()(float a, float b) const {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -39,9 +46,13 @@ struct MaxKeepingNaN {
 // Every lane of each aligned run of kLanes lanes gets that run's result. The whole warp must call it.
 template <int kLanes = kWarp, class T, class Op>
 __device__ __forceinline__ T reduce_lanes(T value, Op op) {
-  if constexpr (kLanes == kWarp && std::is_integral_v<T> && sizeof(T) == 4) {
-    return std::is_same_v<Op, Max> ? __reduce_max_sync(kAllLanes, value)
-                                   : __reduce_add_sync(kAllLanes, value);
+  constexpr bool kHasRedux = kLanes == kWarp && std::is_integral_v<T> && sizeof(T) == 4;
+  if constexpr (kHasRedux && std::is_same_v<Op, Sum>) {
+    return __reduce_add_sync(kAllLanes, value);
+  } else if constexpr (kHasRedux && std::is_same_v<Op, Max>) {
+    return __reduce_max_sync(kAllLanes, value);
+  } else if constexpr (kHasRedux && std::is_same_v<Op, Min>) {
+    return __reduce_min_sync(kAllLanes, value);
   } else {
 #pragma unroll
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
@@ -104,19 +115,4 @@ __device__ __forceinline__ Scanned<T> block_exclusive_sum(T value) {
           __shfl_sync(kAllLanes, warps, kWarp - 1)};
 }
 
-// Named barriers, for blocks whose warps have different roles. Barrier 0 is that of __syncthreads.
-__device__ __forceinline__ void barrier_wait(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-// The vote tells the compiler that a warp agrees on the result.
-__device__ __forceinline__ bool barrier_any(int barrier, int threads, bool value) {
-  uint32_t any;
-  __syncwarp();
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "r"(barrier), "r"(threads), "r"(uint32_t{value})
-               : "memory");
-  return __any_sync(kAllLanes, any);
-}
-
-}  // namespace moesaic::cuda
+}  // namespace moesaic::gpu

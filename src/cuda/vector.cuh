@@ -5,7 +5,7 @@
 
 #include "core/formats.h"
 
-namespace moesaic::cuda {
+namespace moesaic::gpu {
 
 // Two floats, rounded into one word of a 16-bit type.
 template <class T>
@@ -102,8 +102,8 @@ struct Vector {
   }
 };
 
-// A kernel built with kAligned assumes whole, aligned vectors. That leaves no branch between its loads, so
-// they are all in flight at once.
+// A kernel specialized for kAligned assumes whole, aligned vectors. That leaves no branch between its loads,
+// so they are all in flight at once.
 template <bool kAligned, int N = 8, class T>
 __device__ __forceinline__ Vector<T, N> load_vector(const T* from, int64_t count) {
   return kAligned ? Vector<T, N>::load(from) : Vector<T, N>::load(from, count, false);
@@ -114,7 +114,7 @@ __device__ __forceinline__ void store_vector(T* to, const Vector<T, N>& vector, 
   kAligned ? vector.store(to) : vector.store(to, count, false);
 }
 
-// Calls `body(type, std::bool_constant<flag>)`, to pick one of a kernel's six builds.
+// Calls `body(type, std::bool_constant<flag>)`, to pick one of a kernel's six specializations.
 template <class Body>
 void with_float_type_and_flag(DType dtype, bool flag, const Body& body) {
   with_float_type(dtype,
@@ -127,4 +127,4 @@ inline int threads_for_row(int64_t width, int most = 256) {
   return static_cast<int>(round_up(ceil_div(vectors, ceil_div(vectors, most)), 32));
 }
 
-}  // namespace moesaic::cuda
+}  // namespace moesaic::gpu

@@ -28,17 +28,20 @@ inline constexpr uint64_t kAbiVersion = (uint64_t{2} << 56) | (uint64_t{10} << 4
   X(AOTITorchError, aoti_torch_empty_strided, int64_t, const int64_t*, const int64_t*, int32_t, int32_t, \
     int32_t, AtenTensorHandle*)                                                                          \
   X(AOTITorchError, aoti_torch_delete_tensor_object, AtenTensorHandle)                                   \
-  X(AOTITorchError, aoti_torch_get_data_ptr, AtenTensorHandle, void**)                                   \
+  X(AOTITorchError, aoti_torch__reinterpret_tensor, AtenTensorHandle, int64_t, const int64_t*,           \
+    const int64_t*, int64_t, AtenTensorHandle*)                                                          \
+  X(AOTITorchError, torch_get_const_data_ptr, AtenTensorHandle, const void**)                            \
+  X(AOTITorchError, torch_get_mutable_data_ptr, AtenTensorHandle, void**)                                \
+  X(AOTITorchError, aoti_torch_get_storage_size, AtenTensorHandle, int64_t*)                             \
+  X(AOTITorchError, aoti_torch_get_storage_offset, AtenTensorHandle, int64_t*)                           \
   X(AOTITorchError, aoti_torch_get_dim, AtenTensorHandle, int64_t*)                                      \
   X(AOTITorchError, aoti_torch_get_sizes, AtenTensorHandle, int64_t**)                                   \
   X(AOTITorchError, aoti_torch_get_strides, AtenTensorHandle, int64_t**)                                 \
   X(AOTITorchError, aoti_torch_get_dtype, AtenTensorHandle, int32_t*)                                    \
   X(AOTITorchError, aoti_torch_get_device_type, AtenTensorHandle, int32_t*)                              \
   X(AOTITorchError, aoti_torch_get_device_index, AtenTensorHandle, int32_t*)                             \
-  X(AOTITorchError, torch_new_list_reserve_size, size_t, StableListHandle*)                              \
   X(AOTITorchError, torch_list_size, StableListHandle, size_t*)                                          \
   X(AOTITorchError, torch_list_get_item, StableListHandle, size_t, StableIValue*)                        \
-  X(AOTITorchError, torch_list_push_back, StableListHandle, StableIValue)                                \
   X(AOTITorchError, torch_delete_list, StableListHandle)                                                 \
   X(AOTITorchError, torch_parallel_for, int64_t, int64_t, int64_t, ParallelFunc, void*)                  \
   X(AOTITorchError, torch_get_num_threads, uint32_t*)                                                    \
@@ -51,7 +54,9 @@ inline constexpr uint64_t kAbiVersion = (uint64_t{2} << 56) | (uint64_t{10} << 4
   X(int32_t, aoti_torch_dtype_int8, void)                                                                \
   X(int32_t, aoti_torch_dtype_uint8, void)                                                               \
   X(int32_t, aoti_torch_dtype_int16, void)                                                               \
+  X(int32_t, aoti_torch_dtype_uint16, void)                                                              \
   X(int32_t, aoti_torch_dtype_int32, void)                                                               \
+  X(int32_t, aoti_torch_dtype_uint32, void)                                                              \
   X(int32_t, aoti_torch_dtype_int64, void)                                                               \
   X(int32_t, aoti_torch_dtype_bool, void)                                                                \
   X(int32_t, aoti_torch_device_type_cpu, void)                                                           \

@@ -1,95 +1,105 @@
-// One call of a registered op. An op reads its arguments from the frame in the schema's order, then calls the
-// library with `context()` and `output(i)`. It returns, as a list, the outputs that the library filled.
+// One call of a registered op: from PyTorch's stack to the C++ function's parameters, and its results back.
 #pragma once
 
 #include <array>
-#include <exception>
-#include <memory>
-#include <vector>
+#include <atomic>
+#include <bit>
+#include <forward_list>
+#include <span>
+#include <type_traits>
 
-#include "moesaic/core.h"
-#include "torch/abi.h"
+#include "torch/signature.h"
+#include "torch/tensor.h"
 
 namespace moesaic::torch {
 
-// For tests: fill every output and workspace with garbage before the kernel runs.
-void poison_allocations(bool on);
+// For tests. Each output and workspace is filled with garbage before the kernel runs.
+extern std::atomic<bool> poisons_allocations;
+// For tests. The workspace is one buffer of the size that `workspace_bytes` measures, as a C++ caller's is.
+extern std::atomic<bool> measures_workspace;
 
 class Frame {
  public:
-  explicit Frame(StableIValue* stack) : stack_(stack) { owned_.reserve(16); }
+  static constexpr int kMaxResults = 12;
 
-  // The op owns what is on the stack, so reading never throws; a failure waits for `context()`.
-  View tensor() { return view_of(next()); }
-  std::optional<View> optional_tensor();
-  std::vector<View> tensors();
-  int64_t integer() { return static_cast<int64_t>(next()); }
-  std::optional<int64_t> optional_integer();
-  double number();
-  std::optional<double> optional_number();
-  bool flag() { return (next() & 0xffU) != 0; }
-  template <class Enum>
-  Enum choice() {
-    return static_cast<Enum>(next());
+  Frame(const Signature& signature, StableIValue* stack);
+
+  // Each takes the signature's next parameter. The op owns what is on the stack and must release all of it,
+  // so reading never throws: a refusal waits for `run`.
+  void read(View& view) { view = view_of(next(), next_parameter()).view; }
+  void read(std::optional<View>& view);
+  void read(std::span<const View>& views);
+  void read(PerToken& option);
+  void read(Output& output);
+  template <class Number>
+  void read(Number& number) {
+    next_parameter();
+    number = decode<Number>(next());
+  }
+  template <class Number>
+  void read(std::optional<Number>& number) {
+    next_parameter();
+    if (const auto value = next_optional()) number = decode<Number>(*value);
   }
 
-  // On the device of the first tensor.
-  const Context& context();
-  Output output(int index) { return {allocate_output, &(results_[index] = {this})}; }
-  Output output_if(bool wanted, int index) { return wanted ? output(index) : Output{}; }
-  void return_outputs();
-  void return_second(int64_t value) { stack_[1] = static_cast<StableIValue>(value); }
+  // Calls `function` with the context of the first tensor's device, and leaves the outputs on the stack.
+  template <class Function>
+  void run(const Function& function) {
+    start();
+    if (measures_workspace) use_exact_workspace(workspace_bytes(context_, function));
+    if constexpr (std::is_void_v<decltype(function(context_))>) {
+      function(context_);
+      return_outputs();
+    } else {
+      const auto result = static_cast<StableIValue>(function(context_));
+      return_outputs();
+      stack_[result_count_] = result;
+    }
+  }
 
  private:
-  struct Delete {
-    void operator()(AtenTensorHandle handle) const { abi().aoti_torch_delete_tensor_object(handle); }
-  };
-  using Tensor = std::unique_ptr<AtenTensorOpaque, Delete>;
   struct Result {
     Frame* frame = nullptr;
+    bool optional = false;
     Tensor tensor;
   };
 
-  static void* allocate_output(void* result, const View& layout);
-  static void* allocate_workspace(void* frame, size_t bytes);
-  void* allocate(const View& layout, Tensor& into);
-  StableIValue next() { return stack_[read_++]; }
-  std::optional<StableIValue> next_optional();
-  View view_of(StableIValue value);
-  View inspect(AtenTensorHandle handle);
+  template <class Number>
+  static Number decode(StableIValue value) {
+    if constexpr (std::is_same_v<Number, double>) {
+      return std::bit_cast<double>(value);
+    } else if constexpr (std::is_same_v<Number, bool>) {
+      return (value & 0xffU) != 0;
+    } else {
+      return static_cast<Number>(value);
+    }
+  }
 
+  StableIValue next() { return *unread_++; }
+  const Parameter& next_parameter() { return *parameter_++; }
+  std::optional<StableIValue> next_optional();
+  Inspected view_of(StableIValue value, const Parameter& parameter);
+
+  void start();
+  void use_exact_workspace(size_t bytes);
+  void* new_tensor(const View& layout, Tensor& into);
+  static void* allocate_output(void* result, const View& layout);
+  static void* allocate_scratch(void* frame, size_t bytes);
+  static void release_scratch(void* frame, void* block);
+  void return_outputs();
+
+  const Signature& signature_;
+  const Parameter* parameter_;
   StableIValue* stack_;
-  int read_ = 0;
-  std::vector<Tensor> owned_;
-  std::array<Result, 9> results_;
-  std::exception_ptr failure_;
+  StableIValue* unread_;
+  std::vector<Tensor> arguments_;
+  std::forward_list<std::vector<View>> lists_;
+  std::vector<std::pair<void*, Tensor>> scratch_;
+  std::array<Result, kMaxResults> results_;
+  int result_count_ = 0;
+  std::string refusal_;
   int32_t first_dtype_ = -1;  // PyTorch's, for an output of a dtype that the library sees as opaque
   Context context_;
 };
-
-class Library {
- public:
-  Library();
-
-  // `signature` is the schema without its result.
-  template <void (*kOp)(Frame&)>
-  void define(const std::string& signature, const char* result = "Tensor[]") {
-    add(signature, result,
-        [](StableIValue* stack, uint64_t /*inputs*/, uint64_t outputs) { run_op(kOp, stack, outputs > 0); });
-  }
-
- private:
-  static void run_op(void (*op)(Frame&), StableIValue* stack, bool has_outputs);
-  void add(const std::string& signature, const char* result, BoxedFunction function);
-
-  TorchLibraryHandle definitions_ = nullptr;
-  std::array<TorchLibraryHandle, 2> kernels_{};
-};
-
-void define_routing(Library& library);
-void define_losses(Library& library);
-void define_quantize(Library& library);
-void define_mhc(Library& library);
-void define_log_probs(Library& library);
 
 }  // namespace moesaic::torch

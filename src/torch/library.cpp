@@ -1,12 +1,12 @@
 // Registers the ops, and exports the few C functions that the Python package calls through ctypes.
-#include <stdexcept>
-
-#include "torch/frame.h"
+#include "torch/declare.h"
 
 namespace moesaic::torch {
 namespace {
 
 constexpr const char* kNamespace = "_moesaic";
+
+thread_local std::string last_refusal;
 
 // Text for Python to copy before this thread's next call.
 const char* keep(const std::string& text) {
@@ -15,36 +15,32 @@ const char* keep(const std::string& text) {
   return kept.c_str();
 }
 
-// Newer versions of PyTorch turn a std::invalid_argument into a RuntimeError. This lets Python recognise
-// ours.
-thread_local std::string last_refusal;
+Library register_ops() {
+  Library library;
+  for (const auto declare :
+       {declare_routing, declare_losses, declare_quantize, declare_mhc, declare_log_probs})
+    declare(library);
+  TorchLibraryHandle definitions = nullptr;
+  check(abi().aoti_torch_library_init_fragment(kNamespace, "moesaic", 0, &definitions), "open an op library");
+  for (const auto& [signature, function] : library.entries())
+    check(abi().aoti_torch_library_def(definitions, signature->schema().c_str()), "define an op");
+  for (const char* key : {"CPU", "CUDA"}) {
+    TorchLibraryHandle kernels = nullptr;
+    check(abi().aoti_torch_library_init_impl(kNamespace, key, "moesaic", 0, &kernels), "open an op library");
+    for (const auto& [signature, function] : library.entries())
+      check(abi().torch_library_impl(kernels, signature->name(), function, kAbiVersion), "register a kernel");
+  }
+  return library;
+}
+
+const Library& library() {
+  static const Library registered = register_ops();
+  return registered;
+}
 
 }  // namespace
 
-Library::Library() {
-  check(abi().aoti_torch_library_init_fragment(kNamespace, "moesaic", 0, &definitions_) |
-            abi().aoti_torch_library_init_impl(kNamespace, "CPU", "moesaic", 0, &kernels_.front()) |
-            abi().aoti_torch_library_init_impl(kNamespace, "CUDA", "moesaic", 0, &kernels_.back()),
-        "open an op library");
-}
-
-void Library::run_op(void (*op)(Frame&), StableIValue* stack, bool has_outputs) {
-  try {
-    Frame frame(stack);
-    op(frame);
-    if (has_outputs) frame.return_outputs();
-  } catch (const std::invalid_argument& error) {
-    last_refusal = error.what();
-    throw;
-  }
-}
-
-void Library::add(const std::string& signature, const char* result, BoxedFunction function) {
-  check(abi().aoti_torch_library_def(definitions_, (signature + " -> " + result).c_str()), "define an op");
-  const std::string name = signature.substr(0, signature.find('('));
-  for (TorchLibraryHandle kernels : kernels_)
-    check(abi().torch_library_impl(kernels, name.c_str(), function, kAbiVersion), "register a kernel");
-}
+void note_refusal(const std::invalid_argument& error) { last_refusal = error.what(); }
 
 extern "C" {
 
@@ -52,22 +48,25 @@ extern "C" {
 MOESAIC_API const char* moesaic_register() {
   try {
     cpu_instruction_set();  // a bad override is reported at import
-    [[maybe_unused]] static const Library library = [] {
-      Library ops;
-      for (const auto define : {define_routing, define_losses, define_quantize, define_mhc, define_log_probs})
-        define(ops);
-      return ops;
-    }();
+    library();
     return nullptr;
   } catch (const std::exception& error) {
     return keep(error.what());
   }
 }
 
+MOESAIC_API const char* moesaic_choices(const char* op) {
+  for (const auto& [signature, function] : library().entries()) {
+    if (std::string_view(signature->name()) == op) return keep(signature->choices_as_json());
+  }
+  return "{}";
+}
+
 MOESAIC_API const char* moesaic_last_refusal() { return last_refusal.c_str(); }
 MOESAIC_API const char* moesaic_cpu_instruction_set() { return cpu_instruction_set(); }
 MOESAIC_API const char* moesaic_cuda_unavailable_reason() { return keep(cuda_unavailable_reason()); }
-MOESAIC_API void moesaic_poison_allocations(int on) { poison_allocations(on != 0); }
+MOESAIC_API void moesaic_poison_allocations(int on) { poisons_allocations = on != 0; }
+MOESAIC_API void moesaic_measure_workspace(int on) { measures_workspace = on != 0; }
 }
 
 }  // namespace moesaic::torch

@@ -1,84 +1,61 @@
 #include "moesaic/log_probs.h"
 
-#include "torch/frame.h"
+#include "torch/declare.h"
 
 namespace moesaic::torch {
-namespace {
 
-// What the backward pass needs too.
-struct Inputs {
-  View logits;
-  View targets;
-  LogProbsOptions options;
-  bool with_entropy;
-
-  explicit Inputs(Frame& frame) : logits(frame.tensor()), targets(frame.tensor()) {
-    options.kept = frame.optional_tensor();
-    options.ties = frame.choice<FilterTies>();
-    options.vocab_size = frame.optional_integer();
-    const std::optional<int64_t> entropy = frame.optional_integer();
-    with_entropy = entropy.has_value();
-    options.entropy = static_cast<Entropy>(entropy.value_or(0));
+template <>
+const char* name_of(FilterTies value) {
+  switch (value) {
+    case FilterTies::Highest:
+      return "highest";
+    case FilterTies::Lowest:
+      return "lowest";
+    case FilterTies::All:
+      return "all";
   }
+  return nullptr;
+}
 
-  LogProbsOutputs read_filters(Frame& frame) {
-    for (PerToken* setting : {&options.top_k, &options.top_p, &options.min_p, &options.temperature}) {
-      setting->scalar = frame.number();
-      setting->tensor = frame.optional_tensor();
-    }
-    options.keep_target = frame.flag();
-    options.ignore_index = frame.integer();
-    return {frame.output(0), frame.output_if(with_entropy, 1), frame.output_if(frame.flag(), 2)};
+template <>
+const char* name_of(FilterOrder value) {
+  switch (value) {
+    case FilterOrder::TopKFirst:
+      return "top_k_first";
+    case FilterOrder::Joint:
+      return "joint";
   }
-};
-
-Shard read_shard(Frame& frame) {
-  return {static_cast<int>(frame.integer()), static_cast<int>(frame.integer()), frame.optional_integer()};
+  return nullptr;
 }
 
-void forward_op(Frame& frame) {
-  Inputs in(frame);
-  const LogProbsOutputs outputs = in.read_filters(frame);
-  log_probs(frame.context(), in.logits, in.targets, in.options, outputs);
+template <>
+const char* name_of(Entropy value) {
+  switch (value) {
+    case Entropy::Filtered:
+      return "filtered";
+    case Entropy::Full:
+      return "full";
+  }
+  return nullptr;
 }
 
-void stage_op(Frame& frame) {
-  Inputs in(frame);
-  const LogProbsOutputs outputs = in.read_filters(frame);
-  const Shard shard = read_shard(frame);
-  const LogProbsStage stage{static_cast<int>(frame.integer()), frame.integer(), frame.tensor(),
-                            frame.optional_tensor()};
-  const Collective next = log_probs_stage(frame.context(), in.logits, in.targets, in.options, shard, stage,
-                                          frame.output(3), outputs);
-  frame.return_second(static_cast<int64_t>(next));
-}
+MOESAIC_FIELDS(LogProbsOptions, top_k, top_p, min_p, temperature, ties, kept, keep_target, ignore_index,
+               vocab_size, entropy, order);
+MOESAIC_FIELDS(LogProbsOutputs, log_probs, entropy, saved);
+MOESAIC_FIELDS(Shard, rank, ranks, vocab_start);
+MOESAIC_FIELDS(LogProbsStage, index, first_token, state, received);
 
-void backward_op(Frame& frame) {
-  const Inputs in(frame);
-  const Shard shard = read_shard(frame);
-  const View saved = frame.tensor();
-  const View grad_log_probs = frame.tensor();
-  const std::optional<View> grad_entropy = frame.optional_tensor();
-  log_probs_backward(frame.context(), grad_log_probs, grad_entropy, in.logits, in.targets, in.options, shard,
-                     saved, frame.output(0));
-}
-
-}  // namespace
-
-void define_log_probs(Library& library) {
-  const std::string inputs =
-      "Tensor logits, Tensor targets, Tensor? kept, int ties, int? vocab_size, int? entropy";
-  const std::string filters =
-      ", float top_k, Tensor? top_ks, float top_p, Tensor? top_ps, float min_p, Tensor? min_ps, float "
-      "temperature, "
-      "Tensor? temperatures, bool keep_target, int ignore_index, bool save";
-  const std::string shard = ", int rank, int ranks, int? vocab_start";
-  library.define<forward_op>("log_probs(" + inputs + filters + ")");
-  library.define<stage_op>("log_probs_stage(" + inputs + filters + shard +
-                               ", int index, int first_token, Tensor(a!) state, Tensor? received)",
-                           "(Tensor[], int)");
-  library.define<backward_op>("log_probs_backward(" + inputs + shard +
-                              ", Tensor saved, Tensor grad_log_probs, Tensor? grad_entropy)");
+void declare_log_probs(Library& library) {
+  library.declare<"log_probs", log_probs>("logits", "targets", kFields, "out_")
+      .optional({"out_entropy", "out_saved"});
+  library
+      .declare<"log_probs_stage", log_probs_stage>("logits", "targets", kFields, kFields, kFields,
+                                                   "out_message", "out_")
+      .optional({"out_message", "out_log_probs", "out_entropy", "out_saved"})
+      .writes({"state"});
+  library.declare<"log_probs_backward", log_probs_backward>("grad_out_log_probs", "grad_out_entropy",
+                                                            "logits", "targets", kFields, kFields,
+                                                            "out_saved", "grad_logits");
 }
 
 }  // namespace moesaic::torch

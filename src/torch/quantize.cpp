@@ -1,69 +1,60 @@
 #include "moesaic/quantize.h"
 
-#include "torch/frame.h"
+#include "torch/declare.h"
 
 namespace moesaic::torch {
-namespace {
 
-struct SwigluInputs {
-  View x;
-  SwigluOptions activation;
-  std::optional<View> counts;
-
-  explicit SwigluInputs(Frame& frame)
-      : x(frame.tensor()),
-        activation{frame.optional_number(), frame.optional_tensor()},
-        counts(frame.optional_tensor()) {}
-};
-
-template <bool kInto>
-void quantize_op(Frame& frame) {
-  const SwigluInputs in(frame);
-  const bool fused = frame.flag();
-  const QuantizeOptions options{
-      frame.integer(), frame.choice<DType>(), frame.choice<ScaleLayout>(), frame.flag(),
-      in.counts,       frame.number(),        frame.choice<Rounding>()};
-  const Output q = kInto ? Output(frame.tensor()) : frame.output(0);
-  const Output scales = kInto ? Output(frame.tensor()) : frame.output(1);
-  if (fused) return swiglu_quantize(frame.context(), in.x, in.activation, options, q, scales);
-  quantize(frame.context(), in.x, options, q, scales);
+template <>
+const char* name_of(ScaleLayout value) {
+  switch (value) {
+    case ScaleLayout::Row:
+      return "row";
+    case ScaleLayout::Column:
+      return "column";
+    case ScaleLayout::Tma:
+      return "tma";
+    case ScaleLayout::Packed:
+      return "packed";
+  }
+  return nullptr;
 }
 
-void swiglu_op(Frame& frame) {
-  const SwigluInputs in(frame);
-  swiglu(frame.context(), in.x, in.activation, in.counts, frame.output(0));
+template <>
+const char* name_of(Rounding value) {
+  switch (value) {
+    case Rounding::Nearest:
+      return "nearest";
+    case Rounding::TowardZero:
+      return "toward_zero";
+  }
+  return nullptr;
 }
 
-void swiglu_backward_op(Frame& frame) {
-  const SwigluInputs in(frame);
-  const View grad_y = frame.tensor();
-  swiglu_backward(frame.context(), grad_y, in.x, in.activation, in.counts, frame.output(0),
-                  frame.output_if(in.activation.weights.has_value(), 1));
+// Python knows these by PyTorch's names. Each op accepts only some of them.
+template <>
+const char* name_of(DType value) {
+  constexpr const char* kNames[] = {"torch.float32", "torch.float16",       "torch.bfloat16",
+                                    "torch.float64", "torch.float8_e4m3fn", "torch.int8"};
+  static_assert(std::size(kNames) == static_cast<size_t>(DType::Int8) + 1);
+  return value <= DType::Int8 ? kNames[static_cast<size_t>(value)] : nullptr;
 }
 
-void dequantize_op(Frame& frame) {
-  const View q = frame.tensor();
-  const View scales = frame.tensor();
-  const int64_t group_size = frame.integer();
-  const auto dtype = frame.choice<DType>();
-  const std::optional<View> counts = frame.optional_tensor();
-  dequantize(frame.context(), q, scales, group_size, dtype, counts, frame.output(0));
-}
+MOESAIC_FIELDS(QuantizeOptions, group_size, dtype, scale_layout, pow2, counts, eps, rounding);
+MOESAIC_FIELDS(SwigluOptions, limit, weights);
 
-}  // namespace
-
-void define_quantize(Library& library) {
-  const std::string inputs = "Tensor x, float? limit, Tensor? weights, Tensor? counts";
-  const std::string quantized =
-      inputs +
-      ", bool fused, int group_size, int dtype, int scale_layout, bool pow2, float eps, int rounding";
-  library.define<quantize_op<false>>("quantize(" + quantized + ")");
-  library.define<quantize_op<true>>("quantize_into(" + quantized + ", Tensor(a!) q, Tensor(b!) scales)",
-                                    "()");
-  library.define<swiglu_op>("swiglu(" + inputs + ")");
-  library.define<swiglu_backward_op>("swiglu_backward(" + inputs + ", Tensor grad_y)");
-  library.define<dequantize_op>(
-      "dequantize(Tensor q, Tensor scales, int group_size, int dtype, Tensor? counts)");
+void declare_quantize(Library& library) {
+  library.declare<"quantize", quantize>("x", kFields, "out_q", "out_scales");
+  library.declare<"quantize_into", quantize>("x", kFields, "out_q", "out_scales")
+      .writes({"out_q", "out_scales"});
+  library.declare<"swiglu_quantize", swiglu_quantize>("x", kFields, kFields, "out_q", "out_scales");
+  library.declare<"swiglu_quantize_into", swiglu_quantize>("x", kFields, kFields, "out_q", "out_scales")
+      .writes({"out_q", "out_scales"});
+  library.declare<"swiglu", swiglu>("x", kFields, "counts", "out_y");
+  library
+      .declare<"swiglu_backward", swiglu_backward>("grad_out_y", "x", kFields, "counts", "grad_x",
+                                                   "grad_weights")
+      .optional({"grad_weights"});
+  library.declare<"dequantize", dequantize>("q", "scales", "group_size", "dtype", "counts", "out_x");
 }
 
 }  // namespace moesaic::torch

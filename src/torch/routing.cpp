@@ -1,99 +1,51 @@
 #include "moesaic/routing.h"
 
-#include "torch/frame.h"
+#include "torch/declare.h"
 
 namespace moesaic::torch {
-namespace {
 
-RouteOptions read_weighing(Frame& frame) {
-  return {.score = frame.choice<Score>(), .renormalize = frame.flag(), .scale = frame.number()};
+template <>
+const char* name_of(GroupScore value) {
+  switch (value) {
+    case GroupScore::Top2:
+      return "top2";
+    case GroupScore::Max:
+      return "max";
+  }
+  return nullptr;
 }
 
-void route_op(Frame& frame) {
-  const View logits = frame.tensor();
-  const int64_t top_k = frame.integer();
-  RouteOptions options = read_weighing(frame);
-  options.bias = frame.optional_tensor();
-  options.num_groups = frame.integer();
-  options.top_groups = frame.optional_integer();
-  options.group_score = frame.choice<GroupScore>();
-  options.ids = frame.optional_tensor();
-  options.mask = frame.optional_tensor();
-  options.ties = frame.choice<RouteTies>();
-  route(frame.context(), logits, top_k, options, frame.output(0), frame.output(1));
+template <>
+const char* name_of(RouteTies value) {
+  switch (value) {
+    case RouteTies::Lowest:
+      return "lowest";
+    case RouteTies::Highest:
+      return "highest";
+  }
+  return nullptr;
 }
 
-void route_backward_op(Frame& frame) {
-  const View grad_weights = frame.tensor();
-  const View logits = frame.tensor();
-  const View ids = frame.tensor();
-  const RouteOptions options = read_weighing(frame);
-  route_backward(frame.context(), grad_weights, logits, ids, options, frame.output(0));
-}
+MOESAIC_FIELDS(RouteOptions, score, bias, renormalize, scale, num_groups, top_groups, group_score, ids, mask,
+               ties);
+MOESAIC_FIELDS(DispatchPlan, counts, offsets, slots, picks);
 
-void plan_dispatch_op(Frame& frame) {
-  const View ids = frame.tensor();
-  const int64_t num_experts = frame.integer();
-  const int64_t align = frame.integer();
-  plan_dispatch(frame.context(), ids, num_experts, align,
-                {frame.output(0), frame.output(1), frame.output(2), frame.output(3)});
-}
-
-void dispatch_op(Frame& frame) {
-  const View x = frame.tensor();
-  const View slots = frame.tensor();
-  const View picks = frame.tensor();
-  dispatch(frame.context(), x, slots, picks, frame.output(0));
-}
-
-struct CombineInputs {
-  View rows;
-  std::optional<View> weights;
-  View slots;
-  View picks;
-
-  explicit CombineInputs(Frame& frame)
-      : rows(frame.tensor()),
-        weights(frame.optional_tensor()),
-        slots(frame.tensor()),
-        picks(frame.tensor()) {}
-};
-
-void combine_op(Frame& frame) {
-  const CombineInputs in(frame);
-  combine(frame.context(), in.rows, in.weights, in.slots, in.picks, frame.output(0));
-}
-
-void combine_backward_op(Frame& frame) {
-  const View grad_y = frame.tensor();
-  const CombineInputs in(frame);
-  const bool for_weights = frame.flag();
-  combine_backward(frame.context(), grad_y, in.rows, in.weights, in.slots, in.picks, frame.output(0),
-                   frame.output_if(for_weights, 1));
-}
-
-void update_bias_op(Frame& frame) {
-  const View bias = frame.tensor();
-  const View counts = frame.tensor();
-  const double rate = frame.number();
-  update_bias(frame.context(), bias, counts, rate);
-}
-
-}  // namespace
-
-void define_routing(Library& library) {
-  const std::string weighing = "int score, bool renormalize, float scale";
-  const std::string combined = "Tensor rows, Tensor? weights, Tensor slots, Tensor picks";
-  library.define<route_op>("route(Tensor logits, int top_k, " + weighing +
-                           ", Tensor? bias, int num_groups, int? top_groups, int group_score, Tensor? ids, "
-                           "Tensor? mask, int ties)");
-  library.define<route_backward_op>("route_backward(Tensor grad_weights, Tensor logits, Tensor ids, " +
-                                    weighing + ")");
-  library.define<plan_dispatch_op>("plan_dispatch(Tensor ids, int num_experts, int align)");
-  library.define<dispatch_op>("dispatch(Tensor x, Tensor slots, Tensor picks)");
-  library.define<combine_op>("combine(" + combined + ")");
-  library.define<combine_backward_op>("combine_backward(Tensor grad_y, " + combined + ", bool for_weights)");
-  library.define<update_bias_op>("update_bias(Tensor(a!) bias, Tensor counts, float rate)", "()");
+void declare_routing(Library& library) {
+  library.declare<"route", route>("logits", "top_k", kFields, "out_weights", "out_ids");
+  library.declare<"route_backward", route_backward>("grad_out_weights", "logits", "out_ids", kFields,
+                                                    "grad_logits");
+  library.declare<"plan_dispatch", plan_dispatch>("ids", "num_experts", "align", "out_");
+  library.declare<"dispatch", dispatch>("x", "slots", "picks", "out_rows");
+  library.declare<"dispatch_backward", dispatch_backward>("grad_out_rows", "slots", "picks", "grad_x");
+  library.declare<"dispatch_weights", dispatch_weights>("weights", "slots", "picks", "out_weights");
+  library.declare<"dispatch_weights_backward", dispatch_weights_backward>("grad_out_weights", "slots",
+                                                                          "picks", "grad_weights");
+  library.declare<"combine", combine>("rows", "weights", "slots", "picks", "out_y");
+  library
+      .declare<"combine_backward", combine_backward>("grad_out_y", "rows", "weights", "slots", "picks",
+                                                     "grad_rows", "grad_weights")
+      .optional({"grad_weights"});
+  library.declare<"update_bias", update_bias>("bias", "counts", "rate").writes({"bias"});
 }
 
 }  // namespace moesaic::torch

@@ -78,6 +78,11 @@ def _dispatch(tokens, dtype, device):
     return {"x": normal(tokens, 40, device=device, dtype=dtype), "plan": plan}
 
 
+def _dispatch_weights(tokens, dtype, device):
+    plan = moesaic.plan_dispatch(**_plan_dispatch(tokens, dtype, device))
+    return {"weights": uniform(tokens, 3, device=device).to(dtype), "plan": plan}
+
+
 def _combine(tokens, dtype, device):
     plan = moesaic.plan_dispatch(**_plan_dispatch(tokens, dtype, device))
     rows = normal(len(plan.picks), 40, device=device, dtype=dtype)
@@ -125,6 +130,11 @@ def _loss(**options):
     return make
 
 
+def _loss_with_ids(tokens, dtype, device):
+    ids = [distinct_ids(tokens, 3, 24, device=device, dropped=0.1) for _ in range(2)]
+    return _loss(top_k=3, score="sigmoid", scope="layer")(tokens, dtype, device) | {"ids": ids}
+
+
 def _rows(*, weighted=False, width=320, **options):
     def make(tokens, dtype, device):
         weights = {"weights": uniform(tokens, device=device)} if weighted else {}
@@ -158,9 +168,11 @@ def _mhc(operation, streams, extras=()):
         return mhc_arguments(operation, tokens, streams, 72, dtype, device, extras)
 
     tensors = tuple(name for name in make(0, torch.float32, "cpu") if name != "return_pre")
-    refused = {} if operation == "mhc_post" else {"rms_eps": [-1.0, math.nan], "hc_eps": [-1.0, math.nan]}
-    refused |= {"sinkhorn_iters": [0, -1]} if operation.endswith("pre") else {}
-    refused |= {"norm_eps": [-1.0, math.nan]} if "norm_weight" in extras else {}
+    refused = (
+        {} if operation == "mhc_post" else {name: [-1.0, math.nan, 1e39] for name in ("rms_eps", "hc_eps")}
+    )
+    refused |= {"sinkhorn_iters": [0, -1, 1001, 2**31 - 1]} if operation.endswith("pre") else {}
+    refused |= {"norm_eps": [-1.0, math.nan, 1e39]} if "norm_weight" in extras else {}
     return Operation(
         "-".join([operation, str(streams), *extras]),
         attrgetter(operation),
@@ -187,7 +199,7 @@ def _log_probs(name, function, *, tensors=(), **options):
     refused = {
         option: [-0.5, math.nan] for option in ("top_p", "min_p", "temperature") if "kept" not in tensors
     }
-    refused |= {"ties": ["first"], "vocab_size": [0, 332], "vocab_start": [0]}
+    refused |= {"ties": ["first"], "order": ["top_p_first"], "vocab_size": [0, 332], "vocab_start": [0]}
     refused |= {"entropy": ["both"]} if function.endswith("entropy") else {}
     per_token = ("logits", "targets", *tensors)
     return Operation(name, attrgetter(function), make, per_token, differentiable=("logits",), refused=refused)
@@ -199,6 +211,7 @@ _ROUTE_REFUSED = {
     "ties": ["all"],
     "group_score": ["mean"],
     "num_groups": [0, 7],
+    "scale": [math.nan, 1e39],
 }
 _QUANTIZE_REFUSED = {
     "group_size": [0, 8, 40, 512],
@@ -241,6 +254,13 @@ OPERATIONS = [
     ),
     Operation("dispatch", attrgetter("dispatch"), _dispatch, outputs_per_token=False, differentiable=("x",)),
     Operation(
+        "dispatch_weights",
+        attrgetter("dispatch_weights"),
+        _dispatch_weights,
+        outputs_per_token=False,
+        differentiable=("weights",),
+    ),
+    Operation(
         "combine",
         attrgetter("combine"),
         _combine,
@@ -255,7 +275,11 @@ OPERATIONS = [
         differentiable=("x", "weights"),
     ),
     Operation(
-        "update_bias", _updated_bias, _update_bias, outputs_per_token=False, refused={"rate": [math.nan]}
+        "update_bias",
+        _updated_bias,
+        _update_bias,
+        outputs_per_token=False,
+        refused={"rate": [math.nan, 1e39, None]},
     ),
     Operation(
         "balance_loss",
@@ -265,6 +289,15 @@ OPERATIONS = [
         outputs_per_token=False,
         differentiable=("logits",),
         refused={"top_k": [0, 25], "score": ["tanh"], "scope": ["batch"], "logits": [[]]},
+    ),
+    Operation(
+        "balance_loss-ids",
+        attrgetter("balance_loss"),
+        _loss_with_ids,
+        per_token=("logits", "mask", "ids"),
+        outputs_per_token=False,
+        differentiable=("logits",),
+        refused={"ids": [[]]},
     ),
     Operation(
         "z_loss",
@@ -316,6 +349,7 @@ OPERATIONS = [
     _mhc("mhc_head", 4, ("norm_weight",)),
     _log_probs("log_probs", "log_probs"),
     _log_probs("log_probs-filtered", "log_probs", top_k=40, top_p=0.9),
+    _log_probs("log_probs-joint", "log_probs", top_k=40, top_p=0.9, order="joint"),
     _log_probs("log_probs-kept", "log_probs", tensors=("kept",)),
     _log_probs("entropy", "log_probs_and_entropy", tensors=("top_k", "top_p", "min_p", "temperature")),
 ]

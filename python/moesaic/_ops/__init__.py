@@ -3,7 +3,15 @@
 from moesaic._ops.losses import balance_loss, z_loss
 from moesaic._ops.mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
 from moesaic._ops.quantization import dequantize, quantize, swiglu, swiglu_quantize
-from moesaic._ops.routing import DispatchPlan, combine, dispatch, plan_dispatch, route, update_bias
+from moesaic._ops.routing import (
+    DispatchPlan,
+    combine,
+    dispatch,
+    dispatch_weights,
+    plan_dispatch,
+    route,
+    update_bias,
+)
 from moesaic._ops.vocab import log_probs, log_probs_and_entropy
 
 __all__ = [
@@ -12,6 +20,7 @@ __all__ = [
     "combine",
     "dequantize",
     "dispatch",
+    "dispatch_weights",
     "log_probs",
     "log_probs_and_entropy",
     "mhc_head",

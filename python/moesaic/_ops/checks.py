@@ -1,16 +1,10 @@
 """Checks of Python types. Shapes, dtypes and values are checked in C++, for every caller alike."""
 
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import forward_ad
-
-_Option = TypeVar("_Option")
-
-SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
 
 def wrong_type(name: str, expected: str, value: object) -> TypeError:
@@ -25,18 +19,15 @@ def tensor(name: str, value: Any) -> Tensor:
     return value
 
 
-def optional_tensor(name: str, value: Any) -> Tensor | None:
-    return None if value is None else tensor(name, value)
-
-
-def constant(name: str, value: Any) -> Tensor | None:
-    """An optional tensor that affects the result, but that we have no gradient for."""
-    if value is not None and needs_grad(tensor(name, value)) and value.requires_grad:
-        raise ValueError(f"{name} must not require grad, since it would get none; detach it")
-    return optional_tensor(name, value)
+def tensors(name: str, value: Any) -> list[Tensor]:
+    """One tensor, a sequence of them, or None for none."""
+    if isinstance(value, (list, tuple)):
+        return [tensor(name, each) for each in value]
+    return [] if value is None else [tensor(name, value)]
 
 
 def integer(name: str, value: Any) -> int:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise wrong_type(name, "an int", value)
     if not -(2**63) <= int(value) < 2**63:
@@ -44,55 +35,62 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def optional_integer(name: str, value: Any) -> int | None:
-    return None if value is None else integer(name, value)
-
-
 def number(name: str, value: Any) -> float:
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise wrong_type(name, "a number", value)
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    value = _unwrapped(value)
+    if not isinstance(value, int) or value not in (0, 1):
         raise wrong_type(name, "True or False", value)
-    return value
+    return bool(value)
 
 
-def choice(name: str, value: Any, options: tuple[_Option, ...]) -> int:
-    """The option's position, which is its number in the C++ enum."""
-    if not isinstance(value, type(options[0])) or value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
-    return options.index(value)
+def choice(options: dict[Any, int], name: str, value: Any) -> int:
+    """The option's number in the C++ enum."""
+    if isinstance(value, (str, torch.dtype)) and value in options:
+        return options[value]
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
-def process_group(name: str, value: Any) -> dist.ProcessGroup:
-    if not isinstance(value, dist.ProcessGroup):
-        raise wrong_type(name, "a torch.distributed process group", value)
-    return value
+def per_token(name: str, value: Any, neutral: float, like: Any) -> tuple[Any, Tensor | None]:
+    """The (number, tensor) that C++ calls a PerToken. None stands for `neutral`, which has no effect."""
+    if torch.compiler.is_compiling():
+        return _traced_per_token(name, value, neutral, tensor("the first argument", like))
+    if value is None:
+        return neutral, None
+    # PyTorch lets a 0-d tensor on the CPU go with tensors on any device.
+    if isinstance(value, Tensor) and not (_is_host_scalar(value) and not getattr(like, "is_cpu", True)):
+        return neutral, value
+    return (integer(name, value) if type(neutral) is int else value), None
 
 
-def needs_grad(*tensors: Tensor | None) -> bool:
-    """Whether a call must go through its autograd function, which costs a few microseconds.
+def _traced_per_token(name: str, value: Any, neutral: float, like: Tensor) -> tuple[Any, Tensor | None]:
+    """A number that varies between calls goes in as a tensor, since an op's numbers are baked into the graph."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    Forward-mode derivatives go there too, to be refused instead of silently dropped.
-    """
-    if forward_ad._current_level >= 0:
-        return True
-    if torch.is_grad_enabled():
-        for value in tensors:
-            if value is not None and value.requires_grad:
-                return True
-    return False
-
-
-def refuse_double_backward(operation: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"moesaic.{operation} has no double backward; call backward without create_graph")
+    if isinstance(value, Tensor):
+        return neutral, value.to(like.device) if value.dim() == 0 and value.is_cpu else value
+    # A filter that is off takes a faster kernel, which is worth a graph of its own.
+    if value is None or (name in ("top_k", "top_p", "min_p") and value == neutral):
+        return neutral, None
+    whole = type(neutral) is int
+    if type(value) in (int, type(neutral)) and not has_static_value(value):
+        return neutral, like.new_ones((), dtype=torch.int64 if whole else torch.float64) * value
+    return (integer(name, value) if whole else value), None
 
 
-def mark_written(*tensors: Tensor) -> None:
-    """Lets autograd notice that an op changed tensors which it may have saved."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(tensors)
+def _is_host_scalar(value: Tensor) -> bool:
+    """Whether reading it neither waits for a device nor loses a gradient."""
+    return value.dim() == 0 and value.is_cpu and not (value.requires_grad and torch.is_grad_enabled())
+
+
+def _unwrapped(value: Any) -> Any:
+    """The Python number in a NumPy scalar or in a 0-d tensor on the CPU, and any other value as it is."""
+    if isinstance(value, (bool, int, float)):
+        return value
+    is_scalar = _is_host_scalar(value) if isinstance(value, Tensor) else getattr(value, "ndim", None) == 0
+    return value.item() if is_scalar else value

@@ -1,18 +1,109 @@
 """Router losses over one layer or many."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic._native import fake, ops, run
 from moesaic._ops import checks as check
+from moesaic._ops import groups
+from moesaic._ops.autograd import Gradient
+from moesaic._ops.op import Op, native_op, python_op
 
-_SCOPES = ("pooled", "layer", "sequence")
+_Shape = tuple[int, int]
 
 
+def _balance_shape(logits: list[Tensor], mask: Tensor | None, scope: int, **_: Any) -> _Shape:
+    """The shape of the statistics: a row for each set of tokens that is balanced on its own."""
+    scopes, first = _balance.alone.choices["scope"], logits[0]
+    segments = 1 if scope == scopes["pooled"] else len(logits)
+    if scope == scopes["sequence"]:
+        by_mask = mask is not None and (mask.dim() >= 2 or first.dim() < 3)
+        segments *= math.prod(mask.shape[:-1] if mask is not None and by_mask else first.shape[:-2])
+    return segments, 2 * first.shape[-1] + 1
+
+
+def _finish_layouts(like: Tensor, shape: Sequence[int]) -> dict[str, Tensor]:
+    return {
+        "out_loss": like.new_empty((), dtype=torch.float32),
+        "out_saved": like.new_empty((shape[0], shape[1] // 2), dtype=torch.float32),
+    }
+
+
+def _backward_layouts(logits: list[Tensor], **_: Any) -> dict[str, Tensor]:
+    rows = sum(math.prod(layer.shape[:-1]) for layer in logits)
+    return {"grad_logits": logits[0].new_empty((rows, logits[0].shape[-1]))}
+
+
+_finish_loss = native_op("finish_loss", lambda total, **_: _finish_layouts(total, total.shape))
+
+
+class _Loss:
+    """The ops of one loss: `alone` on one rank, and `grouped` with an all-reduce of its statistics."""
+
+    def __init__(self, name: str, shape: Callable[..., _Shape], fixed: dict[str, Any]) -> None:
+        self.name, self._shape = name, shape
+        self.alone = native_op(name, self._layouts)
+        self._statistics = native_op(f"{name}_statistics", None)
+        self._backward = native_op(f"{name}_backward", _backward_layouts)
+        signature = "({arguments}, str group, bool share) -> {results}"
+        self.grouped = python_op(f"grouped_{name}", signature, self._over_ranks, self._layouts, self.alone)
+        grouped_backward = python_op(
+            f"grouped_{name}_backward",
+            signature,
+            self._backward_over_ranks,
+            _backward_layouts,
+            self._backward,
+        )
+        gradient = partial(Gradient, fixed=fixed, refused=["mask"], public_name=name)
+        gradient(self.alone, self._backward)
+        gradient(self.grouped, grouped_backward)
+
+    def __call__(self, logits: Any, group: Any, share: bool, **options: Any) -> Tensor:
+        if logits is None:
+            raise check.wrong_type("logits", "a tensor or a sequence of them", logits)
+        if isinstance(logits, (list, tuple)) and not logits:
+            raise ValueError("logits must hold at least one layer, got none")
+        op: Op = self.alone if group is None else self.grouped
+        name = None if group is None else groups.name_of(group)
+        loss: Tensor = op(
+            logits=logits, group=name, share=check.flag("share", share), with_out_saved=False, **options
+        )[0]
+        return loss
+
+    def _layouts(self, **arguments: Any) -> dict[str, Tensor]:
+        return _finish_layouts(arguments["logits"][0], self._shape(**arguments))
+
+    def _over_ranks(self, group: str, share: bool, **arguments: Any) -> Any:
+        settings = {name: value for name, value in arguments.items() if type(value) is int}
+        reduce = partial(
+            groups.agreed_sum, group=groups.resolve(group), settings=settings, call=self.name, poison=math.nan
+        )
+        try:
+            own = self._statistics.run_with(arguments)
+        except ValueError:
+            # The other ranks may have seen nothing wrong, and are waiting.
+            if (first := arguments["logits"][0]).dim() > 0:
+                reduce(first.new_full(self._shape(**arguments), math.nan, dtype=torch.float64))
+            raise
+        return _finish_loss.run_with(arguments | {"total": reduce(own), "own": own if share else None})
+
+    def _backward_over_ranks(self, group: str, share: bool, grad_out_loss: Tensor, **arguments: Any) -> Any:
+        # Every rank's copy of the whole loss depends on our logits, while only our own share does.
+        if not share:
+            grad_out_loss = groups.all_reduce(grad_out_loss.clone(), groups.resolve(group))
+        return self._backward.run_with(arguments | {"grad_out_loss": grad_out_loss})
+
+
+_balance = _Loss("balance_loss", _balance_shape, fixed={"ids": []})
+_z = _Loss("z_loss", lambda **_: (1, 2), fixed={})
+
+
+@_balance.grouped.serves()
 def balance_loss(
     logits: Tensor | Sequence[Tensor],
     top_k: int,
@@ -20,28 +111,24 @@ def balance_loss(
     mask: Tensor | None = None,
     score: str = "softmax",
     scope: str = "pooled",
+    ids: Tensor | Sequence[Tensor] | None = None,
     group: dist.ProcessGroup | None = None,
     share: bool = False,
 ) -> Tensor:
     """The balance loss, an fp32 scalar: E * sum over experts of (share of picks) * (mean probability).
 
-    `logits` is one tensor [..., E] or one per layer. Perfect balance gives `top_k`. `scope` says over which
-    rows the shares are taken: all layers' ("pooled"), each "layer", or each "sequence" of each layer. `mask`
-    weighs the tokens. The ranks of `group` hold different tokens; each gets the whole loss, or with `share`
-    its part.
+    `logits` is one tensor [..., E] or one per layer. Perfect balance gives `top_k`. The picks are the top-k
+    logits, or `ids` [..., top_k], also one per layer, where a bias or groups chose others. `scope` says over
+    which rows the shares are taken: all layers' ("pooled"), each "layer", or each "sequence" of each layer.
+    `mask` weighs the tokens. The ranks of `group` hold different tokens; each gets the whole loss, or with
+    `share` its part. Backward gives the gradient of the sum of the ranks' results.
     """
-    top_k = check.integer("top_k", top_k)
-    return _loss(
-        logits,
-        top_k,
-        mask,
-        check.choice("score", score, check.SCORES),
-        check.choice("scope", scope, _SCOPES),
-        group,
-        share,
-    )
+    if isinstance(ids, (list, tuple)) and not ids:
+        raise ValueError("ids must hold a tensor for each layer, got none")
+    return _balance(logits, group, share, top_k=top_k, mask=mask, score=score, scope=scope, ids=ids)
 
 
+@_z.grouped.serves()
 def z_loss(
     logits: Tensor | Sequence[Tensor],
     *,
@@ -50,103 +137,4 @@ def z_loss(
     share: bool = False,
 ) -> Tensor:
     """The mean of logsumexp squared over all live rows. The arguments are those of `balance_loss`."""
-    return _loss(logits, None, mask, 0, 0, group, share)
-
-
-def _loss(
-    logits: Any, top_k: int | None, mask: Tensor | None, score: int, scope: int, group: Any, share: bool
-) -> Tensor:
-    layers = [
-        check.tensor("logits", layer) for layer in (logits if isinstance(logits, (list, tuple)) else [logits])
-    ]
-    if not layers:
-        raise ValueError("logits must hold at least one layer, got none")
-    group = None if group is None else check.process_group("group", group)
-    arguments = (top_k, check.constant("mask", mask), score, scope, group, check.flag("share", share))
-    loss: Tensor = (
-        _Loss.apply(*arguments, *layers) if check.needs_grad(*layers) else _forward(layers, *arguments)[0]
-    )
-    return loss
-
-
-def _forward(
-    layers: list[Tensor],
-    top_k: int | None,
-    mask: Tensor | None,
-    score: int,
-    scope: int,
-    group: Any,
-    share: bool,
-) -> Any:
-    """Returns the loss, and the coefficients that its backward pass needs."""
-    if group is None:
-        return run(ops.loss, layers, top_k, mask, score, scope)
-    (own,) = run(ops.loss_statistics, layers, top_k, mask, score, scope)
-    total = own.clone() if share else own
-    dist.all_reduce(total, group=group)
-    return run(ops.finish_loss, total, own if share else None)
-
-
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        top_k: int | None,
-        mask: Tensor | None,
-        score: int,
-        scope: int,
-        group: Any,
-        share: bool,
-        *layers: Tensor,
-    ) -> Any:
-        loss, coefficients = _forward(list(layers), top_k, mask, score, scope, group, share)
-        ctx.save_for_backward(mask, coefficients, *layers)
-        ctx.modes = top_k, score, scope
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> Any:
-        top_k, score, scope = ctx.modes
-        check.refuse_double_backward("z_loss" if top_k is None else "balance_loss")
-        mask, coefficients, *layers = ctx.saved_tensors
-        (grads,) = run(ops.loss_backward, layers, top_k, mask, score, scope, grad_loss, coefficients)
-        return *[None] * 6, *_split_like(grads, layers)
-
-
-def _split_like(rows: Tensor, layers: list[Tensor]) -> Sequence[Tensor]:
-    shape = layers[0].shape
-    if all(layer.shape == shape for layer in layers):  # one call instead of one a layer
-        return rows.view(len(layers), *shape).unbind()
-    parts = rows.split([layer.numel() // shape[-1] for layer in layers])
-    return [part.view(layer.shape) for part, layer in zip(parts, layers, strict=True)]
-
-
-@fake("loss_statistics")
-def _statistics(
-    layers: list[Tensor], top_k: int | None, mask: Tensor | None, score: int, scope: int
-) -> list[Tensor]:
-    first = layers[0]
-    segments = 1 if _SCOPES[scope] == "pooled" else len(layers)
-    if _SCOPES[scope] == "sequence":
-        by_mask = mask is not None and (mask.dim() >= 2 or first.dim() < 3)
-        for size in mask.shape[:-1] if mask is not None and by_mask else first.shape[:-2]:
-            segments *= size
-    return [first.new_empty((segments, 2 if top_k is None else 2 * first.shape[-1] + 1), dtype=torch.float64)]
-
-
-@fake("finish_loss")
-def _finish(total: Tensor, own: Tensor | None) -> list[Tensor]:
-    return [
-        total.new_empty(shape, dtype=torch.float32) for shape in ((), (total.shape[0], total.shape[1] // 2))
-    ]
-
-
-@fake("loss")
-def _(*arguments: Any) -> list[Tensor]:
-    return _finish(_statistics(*arguments)[0], None)
-
-
-@fake("loss_backward")
-def _(layers: list[Tensor], *_: Any) -> list[Tensor]:
-    rows = sum(layer.flatten(0, -2).shape[0] if layer.dim() > 1 else 1 for layer in layers)
-    return [layers[0].new_empty((rows, layers[0].shape[-1]))]
+    return _z(logits, group, share, mask=mask)

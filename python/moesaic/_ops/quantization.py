@@ -1,21 +1,69 @@
 """Group quantization to fp8 or int8, and SwiGLU."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moesaic._native import fake, ops, run
 from moesaic._ops import checks as check
+from moesaic._ops.autograd import Gradient, InPlace, NoGradient
+from moesaic._ops.op import Op, native_op, no_results
 
-# In the order of the C++ DType.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _CODES = (torch.float8_e4m3fn, torch.int8)
-_FIRST_CODE = 4
-_LAYOUTS = ("row", "column", "tma", "packed")
 
 
+def _option(op: Op, argument: str, number: int) -> Any:
+    return next(option for option, each in op.choices[argument].items() if each == number)
+
+
+def _empty_scales(q: Tensor, group_size: int, layout: str, masked: bool) -> Tensor:
+    *leading, width = q.shape
+    columns = (width // group_size + 3) // 4 if layout == "packed" else width // group_size
+    rows = leading[1] if masked else math.prod(leading)
+    padded = (rows + 3) // 4 * 4 if layout in ("tma", "packed") else rows
+    row_stride, column_stride = (columns, 1) if layout == "row" else (1, padded)
+    strides = [stride * row_stride for stride in q.new_empty(leading).stride()]
+    if masked:
+        strides[0] = padded * columns
+    dtype = torch.int32 if layout == "packed" else torch.float32
+    return q.new_empty_strided((*leading, columns), (*strides, column_stride), dtype=dtype)
+
+
+class _Quantizer:
+    """A quantizer's two ops: one makes its results, and one writes them into `out`."""
+
+    def __init__(self, name: str, inputs: list[str], columns_a_code: int) -> None:
+        self._columns_a_code = columns_a_code
+        self.making = native_op(name, self._layouts, dtypes=_CODES)
+        self.writing = native_op(f"{name}_into", no_results, dtypes=_CODES)
+        NoGradient(self.making, inputs)
+        shown = {"out_q": "out[0]", "out_scales": "out[1]"}
+        InPlace(self.writing, name, shown=shown, refused=[*inputs, *shown])
+
+    def write(self, out: Any, **arguments: Any) -> tuple[Tensor, Tensor]:
+        if not isinstance(out, (tuple, list)) or len(out) != 2:
+            raise check.wrong_type("out", "a pair (q, scales)", out)
+        q, scales = check.tensor("out[0]", out[0]), check.tensor("out[1]", out[1])
+        self.writing(out_q=q, out_scales=scales, **arguments)
+        return q, scales
+
+    def _layouts(
+        self, x: Tensor, group_size: int, dtype: int, scale_layout: int, counts: Tensor | None, **_: Any
+    ) -> dict[str, Tensor]:
+        shape = (*x.shape[:-1], x.shape[-1] // self._columns_a_code)
+        q = x.new_empty(shape, dtype=_option(self.making, "dtype", dtype))
+        layout = _option(self.making, "scale_layout", scale_layout)
+        return {"out_q": q, "out_scales": _empty_scales(q, group_size, layout, counts is not None)}
+
+
+_quantize = _Quantizer("quantize", ["x"], 1)
+_swiglu_quantize = _Quantizer("swiglu_quantize", ["x", "weights"], 2)
+
+
+@_quantize.making.serves(own=["out"])
 def quantize(
     x: Tensor,
     group_size: int = 128,
@@ -32,12 +80,22 @@ def quantize(
 
     `scale_layout` is "row", "column", "tma" or "packed". `pow2` rounds scales up to a power of two. With
     `counts` [E] and x of shape [E, T, width], only each expert's first rows are read and written. A group
-    with NaN or infinity gets a NaN scale and zero codes. Not differentiable: the results never require grad.
+    with NaN or infinity gets a NaN scale and zero codes. It has no gradient, so backward through it raises.
     """
-    inputs = _swiglu_inputs(x, None, None, counts)
-    return _quantize(inputs, False, group_size, dtype, scale_layout, pow2, eps, rounding, out)
+    call = _quantize.making if out is None else partial(_quantize.write, out)
+    return call(
+        x=x,
+        group_size=group_size,
+        dtype=dtype,
+        scale_layout=scale_layout,
+        pow2=pow2,
+        counts=counts,
+        eps=eps,
+        rounding=rounding,
+    )  # type: ignore[no-any-return]
 
 
+@_swiglu_quantize.making.serves(own=["out"])
 def swiglu_quantize(
     x: Tensor,
     group_size: int = 128,
@@ -52,11 +110,31 @@ def swiglu_quantize(
     rounding: str = "nearest",
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`quantize(swiglu(x))`, bit for bit, in one pass. Not differentiable: the results never require grad."""
-    inputs = _swiglu_inputs(x, limit, weights, counts)
-    return _quantize(inputs, True, group_size, dtype, scale_layout, pow2, eps, rounding, out)
+    """`quantize(swiglu(x))`, bit for bit, in one pass. Backward through it raises."""
+    call = _swiglu_quantize.making if out is None else partial(_swiglu_quantize.write, out)
+    return call(
+        x=x,
+        limit=limit,
+        weights=weights,
+        group_size=group_size,
+        dtype=dtype,
+        scale_layout=scale_layout,
+        pow2=pow2,
+        counts=counts,
+        eps=eps,
+        rounding=rounding,
+    )  # type: ignore[no-any-return]
 
 
+def _swiglu_backward_layouts(x: Tensor, **_: Any) -> dict[str, Tensor]:
+    return {"grad_x": x.new_empty(x.shape), "grad_weights": x.new_empty(x.shape[:-1], dtype=torch.float32)}
+
+
+_swiglu = native_op("swiglu", lambda x, **_: {"out_y": x.new_empty((*x.shape[:-1], x.shape[-1] // 2))})
+Gradient(_swiglu, native_op("swiglu_backward", _swiglu_backward_layouts))
+
+
+@_swiglu.serves()
 def swiglu(
     x: Tensor, *, limit: float | None = None, weights: Tensor | None = None, counts: Tensor | None = None
 ) -> Tensor:
@@ -64,11 +142,19 @@ def swiglu(
 
     `limit` first caps gate from above and up on both sides. Rows past `counts` are not read, and give zeros.
     """
-    inputs = _swiglu_inputs(x, limit, weights, counts)
-    y: Tensor = _Swiglu.apply(*inputs) if check.needs_grad(x, weights) else run(ops.swiglu, *inputs)[0]
+    y: Tensor = _swiglu(x=x, limit=limit, weights=weights, counts=counts)
     return y
 
 
+def _dequantize_layouts(q: Tensor, dtype: int, **_: Any) -> dict[str, Tensor]:
+    return {"out_x": q.new_empty(q.shape, dtype=_option(_dequantize, "dtype", dtype))}
+
+
+_dequantize = native_op("dequantize", _dequantize_layouts, dtypes=_FLOATS)
+NoGradient(_dequantize, ["q", "scales"])
+
+
+@_dequantize.serves()
 def dequantize(
     q: Tensor,
     scales: Tensor,
@@ -77,123 +163,6 @@ def dequantize(
     dtype: torch.dtype = torch.bfloat16,
     counts: Tensor | None = None,
 ) -> Tensor:
-    """Codes times scales, in any scale layout. Rows past `counts` give zeros. Not differentiable."""
-    x: Tensor = run(
-        ops.dequantize,
-        check.tensor("q", q),
-        check.tensor("scales", scales),
-        check.integer("group_size", group_size),
-        check.choice("dtype", dtype, _FLOATS),
-        check.optional_tensor("counts", counts),
-    )[0]
+    """Codes times scales, in any scale layout. Rows past `counts` give zeros. Backward through it raises."""
+    x: Tensor = _dequantize(q=q, scales=scales, group_size=group_size, dtype=dtype, counts=counts)
     return x
-
-
-def _swiglu_inputs(
-    x: Tensor, limit: float | None, weights: Tensor | None, counts: Tensor | None
-) -> tuple[Any, ...]:
-    return (
-        check.tensor("x", x),
-        None if limit is None else check.number("limit", limit),
-        check.optional_tensor("weights", weights),
-        check.optional_tensor("counts", counts),
-    )
-
-
-def _quantize(
-    inputs: tuple[Any, ...],
-    fused: bool,
-    group_size: int,
-    dtype: torch.dtype,
-    scale_layout: str,
-    pow2: bool,
-    eps: float,
-    rounding: str,
-    out: tuple[Tensor, Tensor] | None,
-) -> tuple[Tensor, Tensor]:
-    options = (
-        fused,
-        check.integer("group_size", group_size),
-        _FIRST_CODE + check.choice("dtype", dtype, _CODES),
-        check.choice("scale_layout", scale_layout, _LAYOUTS),
-        check.flag("pow2", pow2),
-        check.number("eps", eps),
-        check.choice("rounding", rounding, ("nearest", "toward_zero")),
-    )
-    if out is None:
-        q, scales = run(ops.quantize, *inputs, *options)
-        return q, scales
-    if not isinstance(out, (tuple, list)) or len(out) != 2:
-        raise check.wrong_type("out", "a pair (q, scales)", out)
-    q, scales = check.tensor("out[0]", out[0]), check.tensor("out[1]", out[1])
-    if q.requires_grad or scales.requires_grad:
-        raise ValueError("out must not require grad, since quantization is not differentiable")
-    run(ops.quantize_into, *inputs, *options, q, scales)
-    check.mark_written(q, scales)
-    return q, scales
-
-
-class _Swiglu(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, limit: float | None, weights: Tensor | None, counts: Tensor | None
-    ) -> Any:
-        ctx.save_for_backward(x, weights, counts)
-        ctx.limit = limit
-        return run(ops.swiglu, x, limit, weights, counts)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> Any:
-        check.refuse_double_backward("swiglu")
-        x, weights, counts = ctx.saved_tensors
-        grads = run(ops.swiglu_backward, x, ctx.limit, weights, counts, grad_y)
-        return grads[0], None, None if weights is None else grads[1], None
-
-
-def _empty_scales(q: Tensor, group_size: int, layout: str, masked: bool) -> Tensor:
-    *leading, width = q.shape
-    columns = (width // group_size + 3) // 4 if layout == "packed" else width // group_size
-    rows = leading[1] if masked else math.prod(leading)
-    padded = (rows + 3) // 4 * 4 if layout in ("tma", "packed") else rows
-    row_stride, column_stride = (columns, 1) if layout == "row" else (1, padded)
-    strides = [stride * row_stride for stride in q.new_empty(leading).stride()]
-    if masked:
-        strides[0] = padded * columns
-    dtype = torch.int32 if layout == "packed" else torch.float32
-    return q.new_empty_strided((*leading, columns), (*strides, column_stride), dtype=dtype)
-
-
-@fake("quantize")
-def _(
-    x: Tensor,
-    limit: Any,
-    weights: Any,
-    counts: Tensor | None,
-    fused: bool,
-    group_size: int,
-    dtype: int,
-    layout: int,
-    *_: Any,
-) -> list[Tensor]:
-    q = x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + fused)), dtype=_CODES[dtype - _FIRST_CODE])
-    return [q, _empty_scales(q, group_size, _LAYOUTS[layout], counts is not None)]
-
-
-@fake("quantize_into")
-def _(*_: Any) -> None:
-    return None
-
-
-@fake("swiglu")
-def _(x: Tensor, *_: Any) -> list[Tensor]:
-    return [x.new_empty((*x.shape[:-1], x.shape[-1] // 2))]
-
-
-@fake("swiglu_backward")
-def _(x: Tensor, limit: Any, weights: Tensor | None, *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape)] + [x.new_empty(x.shape[:-1], dtype=torch.float32)] * (weights is not None)
-
-
-@fake("dequantize")
-def _(q: Tensor, scales: Tensor, group_size: int, dtype: int, counts: Any) -> list[Tensor]:
-    return [q.new_empty(q.shape, dtype=_FLOATS[dtype])]

@@ -6,8 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic._native import fake, ops, run
 from moesaic._ops import checks as check
+from moesaic._ops import groups
+from moesaic._ops.autograd import Gradient, InPlace
+from moesaic._ops.op import native_op, no_results, python_op
+
+# Far enough below zero that no other rank's count lifts a sum with it above zero.
+_BAD_COUNT = -(2**48)
 
 
 class DispatchPlan(NamedTuple):
@@ -23,6 +28,24 @@ class DispatchPlan(NamedTuple):
     """[R]: each row's flat index into ids, or -1."""
 
 
+def _route_layouts(logits: Tensor, top_k: int, **_: Any) -> dict[str, Tensor]:
+    shape = (*logits.shape[:-1], top_k)
+    return {
+        "out_weights": logits.new_empty(shape, dtype=torch.float32),
+        "out_ids": logits.new_empty(shape, dtype=torch.int32),
+    }
+
+
+_route = native_op("route", _route_layouts)
+Gradient(
+    _route,
+    native_op("route_backward", lambda logits, **_: {"grad_logits": logits.new_empty(logits.shape)}),
+    fixed={"bias": None, "ids": None, "mask": None},
+    refused=["mask"],
+)
+
+
+@_route.serves()
 def route(
     logits: Tensor,
     top_k: int,
@@ -45,156 +68,136 @@ def route(
     are weighed instead of selected. A token whose `mask` is zero gets ids -1 and weights 0. Differentiable in
     logits.
     """
-    arguments = (
-        check.tensor("logits", logits),
-        check.integer("top_k", top_k),
-        check.choice("score", score, check.SCORES),
-        check.flag("renormalize", renormalize),
-        check.number("scale", scale),
-        check.optional_tensor("bias", bias),
-        check.integer("num_groups", num_groups),
-        check.optional_integer("top_groups", top_groups),
-        check.choice("group_score", group_score, ("top2", "max")),
-        check.optional_tensor("ids", ids),
-        check.constant("mask", mask),
-        check.choice("ties", ties, ("lowest", "highest")),
+    return _route(  # type: ignore[no-any-return]
+        logits=logits,
+        top_k=top_k,
+        score=score,
+        bias=bias,
+        renormalize=renormalize,
+        scale=scale,
+        num_groups=num_groups,
+        top_groups=top_groups,
+        group_score=group_score,
+        ids=ids,
+        mask=mask,
+        ties=ties,
     )
-    weights, picked = _Route.apply(*arguments) if check.needs_grad(logits) else run(ops.route, *arguments)
-    return weights, picked
 
 
+def _plan_layouts(ids: Tensor, num_experts: int, align: int) -> dict[str, Tensor]:
+    rows = (ids.numel() + (num_experts + 1) * (align - 1)) // align * align
+    shapes = {"counts": (num_experts,), "offsets": (num_experts + 1,), "slots": ids.shape, "picks": (rows,)}
+    return {f"out_{name}": ids.new_empty(shape, dtype=torch.int32) for name, shape in shapes.items()}
+
+
+_plan_dispatch = native_op("plan_dispatch", _plan_layouts)
+
+
+@_plan_dispatch.serves()
 def plan_dispatch(ids: Tensor, num_experts: int, *, align: int = 1) -> DispatchPlan:
     """Sorts the picks in `ids` [..., k] by expert, then token. Experts start at multiples of `align`."""
-    return DispatchPlan(
-        *run(
-            ops.plan_dispatch,
-            check.tensor("ids", ids),
-            check.integer("num_experts", num_experts),
-            check.integer("align", align),
-        )
-    )
+    return DispatchPlan(*_plan_dispatch(ids=ids, num_experts=num_experts, align=align))
 
 
+def _per_row(like: Tensor, picks: Tensor) -> Tensor:
+    return like.new_empty((picks.shape[0], like.shape[-1]))
+
+
+def _per_token(like: Tensor, slots: Tensor) -> Tensor:
+    return like.new_empty((*slots.shape[:-1], like.shape[-1]))
+
+
+def _checked(plan: DispatchPlan) -> DispatchPlan:
+    if not isinstance(plan, DispatchPlan):
+        raise check.wrong_type("plan", "a DispatchPlan", plan)
+    return plan
+
+
+_dispatch = native_op("dispatch", lambda x, slots, picks: {"out_rows": _per_row(x, picks)})
+Gradient(
+    _dispatch,
+    native_op(
+        "dispatch_backward", lambda grad_out_rows, slots, picks: {"grad_x": _per_token(grad_out_rows, slots)}
+    ),
+)
+
+
+@_dispatch.serves(own=["plan"], fixed=["slots", "picks"])
 def dispatch(x: Tensor, plan: DispatchPlan) -> Tensor:
     """Copies each token of `x` [..., H], of any dtype, to its rows of [R, H]. Unused rows are zero."""
-    arguments = (check.tensor("x", x), *_placement(plan))
-    rows: Tensor = _Dispatch.apply(*arguments) if check.needs_grad(x) else run(ops.dispatch, *arguments)[0]
+    rows: Tensor = _dispatch(x=x, slots=_checked(plan).slots, picks=plan.picks)
     return rows
 
 
+_dispatch_weights = native_op(
+    "dispatch_weights", lambda weights, slots, picks: {"out_weights": weights.new_empty(picks.shape)}
+)
+Gradient(
+    _dispatch_weights,
+    native_op(
+        "dispatch_weights_backward",
+        lambda grad_out_weights, slots, picks: {"grad_weights": grad_out_weights.new_empty(slots.shape)},
+    ),
+)
+
+
+@_dispatch_weights.serves(own=["plan"], fixed=["slots", "picks"])
+def dispatch_weights(weights: Tensor, plan: DispatchPlan) -> Tensor:
+    """From `weights` [..., k], the weight of each row [R], as `swiglu` takes it. Unused rows get 0."""
+    row_weights: Tensor = _dispatch_weights(weights=weights, slots=_checked(plan).slots, picks=plan.picks)
+    return row_weights
+
+
+def _combine_backward_layouts(
+    grad_out_y: Tensor, slots: Tensor, picks: Tensor, **_: Any
+) -> dict[str, Tensor]:
+    return {
+        "grad_rows": _per_row(grad_out_y, picks),
+        "grad_weights": slots.new_empty(slots.shape, dtype=torch.float32),
+    }
+
+
+_combine = native_op("combine", lambda rows, slots, **_: {"out_y": _per_token(rows, slots)})
+Gradient(_combine, native_op("combine_backward", _combine_backward_layouts), only_for={"rows": "weights"})
+
+
+@_combine.serves(own=["plan"], fixed=["slots", "picks"])
 def combine(rows: Tensor, weights: Tensor | None, plan: DispatchPlan) -> Tensor:
     """Adds up each token's `rows`, times its `weights` if given. Unused rows are never read."""
-    arguments = (check.tensor("rows", rows), check.optional_tensor("weights", weights), *_placement(plan))
-    y: Tensor = (
-        _Combine.apply(*arguments) if check.needs_grad(rows, weights) else run(ops.combine, *arguments)[0]
-    )
+    y: Tensor = _combine(rows=rows, weights=weights, slots=_checked(plan).slots, picks=plan.picks)
     return y
 
 
-def update_bias(bias: Tensor, counts: Tensor, rate: float, *, group: dist.ProcessGroup | None = None) -> None:
-    """In place: `bias += rate * sign(mean count - count)`, on integer `counts` summed over `group`."""
-    check.tensor("bias", bias)
-    check.tensor("counts", counts)
-    rate = check.number("rate", rate)
-    if group is not None:
-        check.process_group("group", group)
-        if counts.dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"update_bias: counts must be int32 or int64, got {counts.dtype}")
-        counts = counts.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(counts, group=group)
-    run(ops.update_bias, bias, counts, rate)
-    check.mark_written(bias)
+def _update_bias_over_ranks(counts: Tensor, group: str, **arguments: Any) -> None:
+    if counts.is_floating_point() or counts.is_complex() or counts.dtype == torch.bool:
+        raise ValueError(f"update_bias: counts must be integers, got {counts.dtype}")
+    counts = counts.long()
+    settings = {"rate": arguments["rate"]}
+    total = groups.agreed_sum(
+        counts.where(counts >= 0, _BAD_COUNT), groups.resolve(group), settings, "update_bias", _BAD_COUNT
+    )
+    _update_bias.run_with(arguments | {"counts": total})
 
 
-def _placement(plan: DispatchPlan) -> tuple[Tensor, Tensor]:
-    if not isinstance(plan, DispatchPlan):
-        raise check.wrong_type("plan", "a DispatchPlan", plan)
-    return check.tensor("plan.slots", plan.slots), check.tensor("plan.picks", plan.picks)
+_update_bias = native_op("update_bias", no_results)
+_grouped_update_bias = python_op(
+    "grouped_update_bias", "({arguments}, str group) -> ()", _update_bias_over_ranks, no_results, _update_bias
+)
+InPlace(_update_bias, "update_bias")
+InPlace(_grouped_update_bias, "update_bias")
 
 
-class _Route(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        weights, ids = run(ops.route, *arguments)
-        ctx.save_for_backward(arguments[0], ids)
-        ctx.weighing = arguments[2:5]
-        ctx.mark_non_differentiable(ids)
-        return weights, ids
-
-    @staticmethod
-    def backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> Any:
-        check.refuse_double_backward("route")
-        return run(ops.route_backward, grad_weights, *ctx.saved_tensors, *ctx.weighing)[0], *[None] * 11
-
-
-class _Dispatch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, slots: Tensor, picks: Tensor) -> Any:
-        ctx.save_for_backward(slots, picks)
-        return run(ops.dispatch, x, slots, picks)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad_rows: Tensor) -> Any:
-        check.refuse_double_backward("dispatch")
-        return run(ops.combine, grad_rows, None, *ctx.saved_tensors)[0], None, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor | None, slots: Tensor, picks: Tensor) -> Any:
-        # The rows are large, and only the weights' gradient needs them.
-        ctx.for_weights = weights is not None and weights.requires_grad
-        ctx.save_for_backward(rows if ctx.for_weights else None, weights, slots, picks)
-        return run(ops.combine, rows, weights, slots, picks)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> Any:
-        check.refuse_double_backward("combine")
-        rows, weights, slots, picks = ctx.saved_tensors
-        if rows is None:
-            rows = grad_y.new_empty(grad_y.shape[-1]).expand(picks.shape[0], -1)
-        grads = run(ops.combine_backward, grad_y, rows, weights, slots, picks, ctx.for_weights)
-        return grads[0], grads[1] if ctx.for_weights else None, None, None
-
-
-@fake("route")
-def _(logits: Tensor, top_k: int, *_: Any) -> list[Tensor]:
-    return [
-        logits.new_empty((*logits.shape[:-1], top_k), dtype=dtype) for dtype in (torch.float32, torch.int32)
-    ]
-
-
-@fake("route_backward")
-def _(grad_weights: Tensor, logits: Tensor, *_: Any) -> list[Tensor]:
-    return [logits.new_empty(logits.shape)]
-
-
-@fake("plan_dispatch")
-def _(ids: Tensor, num_experts: int, align: int) -> list[Tensor]:
-    rows = (ids.numel() + (num_experts + 1) * (align - 1)) // align * align
-    return [
-        ids.new_empty(shape, dtype=torch.int32)
-        for shape in ((num_experts,), (num_experts + 1,), ids.shape, (rows,))
-    ]
-
-
-@fake("dispatch")
-def _(x: Tensor, slots: Tensor, picks: Tensor) -> list[Tensor]:
-    return [x.new_empty((picks.shape[0], x.shape[-1]))]
-
-
-@fake("combine")
-def _(rows: Tensor, weights: Tensor | None, slots: Tensor, picks: Tensor) -> list[Tensor]:
-    return [rows.new_empty((*slots.shape[:-1], rows.shape[-1]))]
-
-
-@fake("combine_backward")
-def _(
-    grad_y: Tensor, rows: Tensor, weights: Tensor | None, slots: Tensor, picks: Tensor, for_weights: bool
-) -> list[Tensor]:
-    return [rows.new_empty(rows.shape)] + [rows.new_empty(slots.shape, dtype=torch.float32)] * for_weights
-
-
-@fake("update_bias")
-def _(*_: Any) -> None:
-    return None
+@_grouped_update_bias.serves()
+def update_bias(
+    bias: Tensor, counts: Tensor, rate: float | Tensor, *, group: dist.ProcessGroup | None = None
+) -> None:
+    """In place on an fp32 bias: `bias += rate * sign(mean count - count)`, with `counts` summed over `group`."""
+    if rate is None:
+        raise check.wrong_type("rate", "a number", rate)
+    rate, rate_tensor = check.per_token("rate", rate, 0.0, bias)
+    if group is None:
+        _update_bias(bias=bias, counts=counts, rate=rate, rate_tensor=rate_tensor)
+    else:
+        _grouped_update_bias(
+            bias=bias, counts=counts, rate=rate, rate_tensor=rate_tensor, group=groups.name_of(group)
+        )

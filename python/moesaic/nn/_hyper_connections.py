@@ -1,12 +1,15 @@
 """The parameters of manifold-constrained hyper-connections."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moesaic import _ops
+from moesaic._ops import checks as check
 
+_MAX_STREAMS = 8
 _INITIAL_SCALE = 0.01  # mixing starts almost static, yet uneven enough for equal streams to drift apart
 _INITIAL_DIAGONAL = 4.0  # comb starts near the identity, with enough off the diagonal to have a gradient
 
@@ -33,6 +36,10 @@ class _Projection(nn.Module):
         device: torch.device | str | None,
     ) -> None:
         super().__init__()
+        if not 1 <= check.integer("streams", streams) <= _MAX_STREAMS:
+            raise ValueError(f"streams must be from 1 to {_MAX_STREAMS}, got {streams}")
+        if check.integer("hidden_size", hidden_size) < 1:
+            raise ValueError(f"hidden_size must be positive, got {hidden_size}")
         self.hidden_size, self.streams = hidden_size, streams
         self.fn = nn.Parameter(torch.empty(mixes, streams * hidden_size, device=device))
         self.scale = nn.Parameter(torch.empty(scales, device=device))
@@ -48,6 +55,11 @@ class _Projection(nn.Module):
         self.base[: self.streams].fill_(1 / self.streams).logit_(eps=0.01)
         if self.norm_weight is not None:
             self.norm_weight.fill_(1)
+
+    def _check_options(self, operation: Callable[..., object], **options: Any) -> None:
+        """An empty batch is checked like any other, so a wrong option raises here and not at the first call."""
+        shapes = ((0, self.streams, self.hidden_size), self.fn.shape, self.scale.shape, self.base.shape)
+        operation(*(torch.empty(shape, dtype=torch.float32, device="cpu") for shape in shapes), **options)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, streams={self.streams}, norm={self.norm_weight is not None}"
@@ -81,6 +93,9 @@ class HyperConnection(_Projection):
         super().__init__(hidden_size, streams, streams * (streams + 2), 3, norm, device)
         self.rms_eps, self.hc_eps, self.norm_eps = rms_eps, hc_eps, norm_eps
         self.sinkhorn_iters = sinkhorn_iters
+        self._check_options(
+            _ops.mhc_pre, rms_eps=rms_eps, hc_eps=hc_eps, norm_eps=norm_eps, sinkhorn_iters=sinkhorn_iters
+        )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -113,6 +128,7 @@ class HyperHead(_Projection):
     ) -> None:
         super().__init__(hidden_size, streams, streams, 1, norm, device)
         self.rms_eps, self.hc_eps, self.norm_eps = rms_eps, hc_eps, norm_eps
+        self._check_options(_ops.mhc_head, rms_eps=rms_eps, hc_eps=hc_eps, norm_eps=norm_eps)
 
     def forward(self, streams: Tensor | Streams, output: Tensor | None = None) -> Tensor:
         """Takes what `HyperConnection` takes, and gives the hidden state [..., H]."""

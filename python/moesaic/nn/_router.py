@@ -7,24 +7,26 @@ import torch
 from torch import Tensor, distributed, nn
 
 from moesaic import _ops
+from moesaic._ops.gate import count_picks, gate_logits
 
 
 class Router(nn.Module):
-    """A linear gate followed by `moesaic.route`, whose options it takes.
+    """A linear gate with fp32 logits, followed by `moesaic.route`, whose options it takes.
 
-    With `bias`, the module keeps an fp32 selection bias that casts such as `.to(torch.bfloat16)` leave
-    alone. In training mode each call adds its picks to `counts`, and `update_bias` spends them:
+    With `bias`, the module keeps a selection bias, which stays fp32 through every cast. In training mode each
+    call adds its picks to `counts`, and `update_bias` spends them:
 
         weights, ids, logits = router(x)
         ...
         optimizer.step()
         router.update_bias(1e-3)
-
-    Give `DistributedDataParallel` `broadcast_buffers=False`, or it overwrites `counts` with those of rank 0.
     """
 
     bias: Tensor | None
+    # Not a buffer, because DistributedDataParallel overwrites buffers with those of rank 0.
     counts: Tensor
+    # Shares the bias's memory. FSDP casts a buffer by replacing its memory, which leaves this one exact.
+    _exact_bias: Tensor | None
 
     def __init__(
         self,
@@ -57,33 +59,46 @@ class Router(nn.Module):
         # An empty batch is checked like any other, so a wrong option raises here and not at the first call.
         _ops.route(torch.empty(0, num_experts, dtype=torch.float32, device="cpu"), top_k, **self.options)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
-        selection_bias = torch.empty(num_experts, device=device, dtype=torch.float32) if bias else None
-        self.register_buffer("bias", selection_bias)
-        counts = torch.empty(num_experts, device=device, dtype=torch.int64)
-        self.register_buffer("counts", counts, persistent=False)
+        self.register_buffer(
+            "bias", torch.empty(num_experts, device=device, dtype=torch.float32) if bias else None
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.weight.shape[1] ** -0.5)
-        self.counts.zero_()
         if self.bias is not None:
             self.bias.zero_()
+        self._exact_bias = None
+        self._widen_bias()
+        self.counts = torch.zeros(self.weight.shape[0], device=self.weight.device, dtype=torch.int64)
 
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Weights and ids [..., top_k] for x [..., hidden_size], and the logits that router losses take."""
-        logits = nn.functional.linear(x, self.weight)
+        if self.bias is not None and self.bias.dtype != torch.float32:
+            self._widen_bias()
+        logits = gate_logits(x, self.weight)
         weights, ids = _ops.route(logits, self.top_k, bias=self.bias, mask=mask, ids=ids, **self.options)
         if self.training:
-            picks = ids.flatten().long()
-            self.counts.scatter_add_(0, picks.clamp(min=0), (picks >= 0).long())
+            self._move_counts(ids.device)
+            count_picks(counts=self.counts, ids=ids)
         return weights, ids, logits
 
     def update_bias(self, rate: float, *, group: distributed.ProcessGroup | None = None) -> None:
-        """Moves the bias by `rate` towards an even load over the ranks of `group`, then clears `counts`."""
+        """Moves the bias by `rate` towards an even load over the ranks of `group`, then clears `counts`.
+
+        In a job of several ranks, `group` must be given: the ranks that hold replicas of this router.
+        """
         if self.bias is None:
             raise ValueError("bias: update_bias needs a Router made with bias=True, got bias=False")
+        if group is None and distributed.is_initialized() and distributed.get_world_size() > 1:
+            raise ValueError(
+                "group: update_bias needs the ranks that hold replicas of this router, or their biases drift "
+                "apart. Pass torch.distributed.group.WORLD, or a group of one rank to keep the bias local"
+            )
+        self._widen_bias()
+        self._move_counts(self.bias.device)
         _ops.update_bias(self.bias, self.counts, rate, group=group)
         self.counts.zero_()
 
@@ -92,10 +107,52 @@ class Router(nn.Module):
         options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
         return f"{hidden}, {experts}, {self.top_k}, bias={self.bias is not None}, {options}"
 
+    def _move_counts(self, device: torch.device) -> None:
+        """Wrappers such as FSDP move parameters and buffers one by one, and miss `counts`."""
+        if self.counts.device != device:
+            with torch.inference_mode(False):
+                self.counts = (
+                    torch.zeros_like(self.counts, device=device)
+                    if self.counts.is_meta
+                    else self.counts.to(device)
+                )
+
+    def _widen_bias(self) -> None:
+        """Undoes a cast of the bias, in which updates of 1e-3 would vanish."""
+        bias, exact = self.bias, self._exact_bias
+        if bias is not None and bias.dtype != torch.float32:
+            with torch.inference_mode(False):
+                self.bias = bias.float()
+                if exact is not None and not exact.is_meta:
+                    exact = exact.to(bias.device)
+                    self.bias = exact.where(exact.to(bias.dtype) == bias, self.bias)
+        self._exact_bias = None if self.bias is None else self.bias.detach()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
-        # Updates of 1e-3 would vanish in a 16-bit bias, so it follows moves but not casts.
-        exact = self.bias
+        self._widen_bias()
         super()._apply(fn, recurse)
-        if exact is not None and self.bias is not None and self.bias.dtype != exact.dtype:
-            self.bias = exact.to(self.bias.device)
+        self._widen_bias()
+        self._move_counts(self.weight.device)
         return self
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        self._widen_bias()
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        self._widen_bias()
+        super()._load_from_state_dict(*arguments)
+        self._exact_bias = None
+        self._widen_bias()
+        # The picks so far were made by other weights.
+        self._move_counts(self.weight.device)
+        self.counts.zero_()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Format version 1 held the counts in a buffer.
+        if "counts" in self._buffers:
+            self._non_persistent_buffers_set.discard("counts")
+            self.counts = self._buffers.pop("counts")  # type: ignore[assignment]
+        self.__dict__.setdefault("_exact_bias", None)
+        self._widen_bias()

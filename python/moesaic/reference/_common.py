@@ -18,12 +18,12 @@ def round_up(count: _Count, multiple: int) -> _Count:
 
 
 def best_first(keys: Tensor, ties: str = "lowest") -> Tensor:
-    """Indices along the last dimension by falling key, NaN last, the `ties` index first among equals."""
+    """Indices along the last dimension by falling key, NaN first, the `ties` index first among equals."""
     if ties == "highest":
         return keys.shape[-1] - 1 - best_first(keys.flip(-1))
     # A radix sort looks at bits, so every NaN and both zeros are given one representation.
-    ascending = torch.where(keys.isnan(), torch.nan, 0.0 - keys.detach())
-    return ascending.argsort(dim=-1, stable=True)
+    canonical = torch.where(keys.isnan(), torch.nan, keys.detach() + 0.0)
+    return canonical.argsort(dim=-1, descending=True, stable=True)
 
 
 def expert_scores(logits: Tensor, score: str) -> Tensor:

@@ -11,10 +11,11 @@ def log_probs(
     targets: Tensor,
     *,
     top_k: int | Tensor | None = None,
-    top_p: float | Tensor = 1.0,
-    min_p: float | Tensor = 0.0,
-    temperature: float | Tensor = 1.0,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
+    temperature: float | Tensor | None = 1.0,
     ties: str = "highest",
+    order: str = "top_k_first",
     kept: Tensor | None = None,
     keep_target: bool = False,
     ignore_index: int = -100,
@@ -22,7 +23,7 @@ def log_probs(
 ) -> Tensor:
     """Each target's log-probability under the filtered distribution of its row."""
     rows = _Rows(logits[..., :vocab_size], targets, temperature, ignore_index)
-    keep = rows.filtered(top_k, top_p, min_p, ties) if kept is None else rows.listed(kept)
+    keep = rows.filtered(top_k, top_p, min_p, ties, order) if kept is None else rows.listed(kept)
     return rows.at_targets(rows.log_softmax(keep, keep_target))
 
 
@@ -31,10 +32,11 @@ def log_probs_and_entropy(
     targets: Tensor,
     *,
     top_k: int | Tensor | None = None,
-    top_p: float | Tensor = 1.0,
-    min_p: float | Tensor = 0.0,
-    temperature: float | Tensor = 1.0,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
+    temperature: float | Tensor | None = 1.0,
     ties: str = "highest",
+    order: str = "top_k_first",
     kept: Tensor | None = None,
     keep_target: bool = False,
     ignore_index: int = -100,
@@ -43,7 +45,7 @@ def log_probs_and_entropy(
 ) -> tuple[Tensor, Tensor]:
     """`log_probs`, and the entropy of the filtered row or, for "full", of the tempered, unfiltered row."""
     rows = _Rows(logits[..., :vocab_size], targets, temperature, ignore_index)
-    keep = rows.filtered(top_k, top_p, min_p, ties) if kept is None else rows.listed(kept)
+    keep = rows.filtered(top_k, top_p, min_p, ties, order) if kept is None else rows.listed(kept)
     filtered = rows.log_softmax(keep, keep_target)
     return rows.at_targets(filtered), rows.entropy(rows.log_softmax() if entropy == "full" else filtered)
 
@@ -52,8 +54,9 @@ class _Rows:
     """Tempered logits [..., V] with their targets. Per-token values are held as [..., 1]."""
 
     def __init__(
-        self, logits: Tensor, targets: Tensor, temperature: float | Tensor, ignore_index: int
+        self, logits: Tensor, targets: Tensor, temperature: float | Tensor | None, ignore_index: int
     ) -> None:
+        temperature = 1.0 if temperature is None else temperature
         self.vocab = logits.shape[-1]
         targets = targets.long()[..., None]
         self.targets = targets.clamp(0, self.vocab - 1)
@@ -69,9 +72,15 @@ class _Rows:
         self.tempered = below_best / torch.where(self.greedy, 1.0, temperature)
 
     def filtered(
-        self, top_k: int | Tensor | None, top_p: float | Tensor, min_p: float | Tensor, ties: str
+        self,
+        top_k: int | Tensor | None,
+        top_p: float | Tensor | None,
+        min_p: float | Tensor | None,
+        ties: str,
+        filter_order: str,
     ) -> Tensor:
         """Which tokens survive top-k, top-p and min-p."""
+        top_p, min_p = 1.0 if top_p is None else top_p, 0.0 if min_p is None else min_p
         keep = self.tempered.detach() >= self._per_token(min_p).clamp(max=1).log().to(self.tempered.dtype)
         uses_top_k = self.may_be_greedy or isinstance(top_k, Tensor) or (top_k is not None and top_k > 0)
         if not (uses_top_k or isinstance(top_p, Tensor) or top_p < 1):
@@ -86,7 +95,9 @@ class _Rows:
         in_top_k = rank < k if ties == "lowest" else ranked >= ranked.gather(-1, k - 1)
 
         p = self._per_token(top_p)
-        mass = torch.where(in_top_k, self.tempered.detach().gather(-1, order).exp(), 0.0)
+        mass = self.tempered.detach().gather(-1, order).exp()
+        if filter_order == "top_k_first":
+            mass = torch.where(in_top_k, mass, 0.0)
         running = mass.cumsum(-1, dtype=torch.float64)
         in_top_p = (running - mass < p * running[..., -1:]) | (rank == 0) | (p >= 1)
         if ties == "all":
@@ -117,5 +128,11 @@ class _Rows:
 
     def _per_token(self, option: float | Tensor) -> Tensor:
         if isinstance(option, Tensor):
-            return option.detach().double()[..., None]
+            is_column = option.dim() == self.targets.dim() and option.shape[-1] == 1
+            return (
+                option.detach()
+                .double()
+                .to(self.targets.device)
+                .reshape(option.shape if is_column else (*option.shape, 1))
+            )
         return torch.full_like(self.targets, option, dtype=torch.float64)

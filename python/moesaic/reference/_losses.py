@@ -15,10 +15,13 @@ def balance_loss(
     mask: Tensor | None = None,
     score: str = "softmax",
     scope: str = "pooled",
+    ids: Tensor | Sequence[Tensor] | None = None,
     share: bool = False,
 ) -> Tensor:
     """E * sum over experts of pick frequency times mean probability. One rank's `share` is the whole."""
-    per_layer = [_load_sums(layer, top_k, mask, score, scope) for layer in _layers(logits)]
+    layers = _layers(logits)
+    picked = [best_first(layer)[..., :top_k] for layer in layers] if ids is None else _layers(ids)
+    per_layer = [_load_sums(*pair, mask, score, scope) for pair in zip(layers, picked, strict=True)]
     picks, probabilities, live = (torch.cat(sums) for sums in zip(*per_layer, strict=True))
     if scope == "pooled":
         picks, probabilities, live = (sums.sum(0, keepdim=True) for sums in (picks, probabilities, live))
@@ -34,11 +37,12 @@ def z_loss(logits: Tensor | Sequence[Tensor], *, mask: Tensor | None = None, sha
 
 
 def _load_sums(
-    layer: Tensor, top_k: int, mask: Tensor | None, score: str, scope: str
+    layer: Tensor, ids: Tensor, mask: Tensor | None, score: str, scope: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Picks [B, E], probabilities [B, E] and live rows [B], summed over each sequence or the whole layer."""
     rows, weights = _weighted_rows(layer, mask)
-    picks = torch.zeros_like(rows).scatter(-1, best_first(rows)[:, :top_k], 1.0)
+    ids = ids.reshape(rows.shape[0], ids.shape[-1]).long()
+    picks = torch.zeros_like(rows).scatter_add(-1, ids.clamp(min=0), (ids >= 0).to(rows.dtype))
     probabilities = expert_scores(rows, score)
     if score != "softmax":
         probabilities = probabilities / probabilities.sum(-1, keepdim=True)

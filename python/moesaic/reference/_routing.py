@@ -31,11 +31,16 @@ def route(
 
     if ids is None:
         keys = scores if bias is None else scores + bias
+        if bias is None and num_groups == 1:
+            keys = logits
+        spoiled = keys.isnan().any(-1, keepdim=True)
         if num_groups > 1:
             candidates = _experts_of_best_groups(keys, num_groups, top_groups, group_score, ties)
             ids = candidates.gather(-1, best_first(keys.gather(-1, candidates), ties)[..., :top_k])
         else:
-            ids = best_first(logits if bias is None else keys, ties)[..., :top_k]
+            ids = best_first(keys, ties)[..., :top_k]
+    else:
+        spoiled = torch.zeros_like(ids, dtype=torch.bool)
     if live is not None:
         ids = torch.where(live, ids, -1)
 
@@ -47,7 +52,7 @@ def route(
         weights = torch.where(picked, scores.gather(-1, index), 0.0)
         if renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return weights * scale, ids.int()
+    return torch.where(spoiled & picked, torch.nan, weights * scale), ids.int()
 
 
 def _experts_of_best_groups(
@@ -88,6 +93,11 @@ def dispatch(x: Tensor, plan: DispatchPlan) -> Tensor:
     return with_zero_row[plan.picks.long() // plan.slots.shape[-1]]  # -1 floors to -1, the zero row
 
 
+def dispatch_weights(weights: Tensor, plan: DispatchPlan) -> Tensor:
+    """The weight of each row's pick; unused rows get zero."""
+    return torch.cat([weights.flatten(), weights.new_zeros(1)])[plan.picks.long()]
+
+
 def combine(rows: Tensor, weights: Tensor | None, plan: DispatchPlan) -> Tensor:
     """The weighted sum of each token's rows."""
     used = plan.slots >= 0
@@ -98,7 +108,7 @@ def combine(rows: Tensor, weights: Tensor | None, plan: DispatchPlan) -> Tensor:
 
 
 @torch.no_grad()
-def update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
+def update_bias(bias: Tensor, counts: Tensor, rate: float | Tensor) -> None:
     """Moves each expert's bias by `rate` towards an even load, in place."""
     shortfall = counts.sum() - counts.long() * counts.numel()  # E * (mean - count), exact in integers
     bias += rate * shortfall.sign().to(bias.dtype)

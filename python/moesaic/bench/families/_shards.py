@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moesaic._ops.vocab import _run_stages
+from moesaic._ops import vocab_stages
+
+
+# The op's arguments for `log_probs` with no options. Each enum's default is its first value.
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(["top_k_tensor", "top_p_tensor", "min_p_tensor", "temperature_tensor"]),
+    **dict.fromkeys(["kept", "vocab_size", "vocab_start"]),
+    **dict.fromkeys(["top_k", "min_p", "ties", "order", "entropy"], 0),
+    **dict.fromkeys(["keep_target", "with_out_entropy", "with_out_saved"], False),
+    "top_p": 1.0,
+    "temperature": 1.0,
+    "ignore_index": -100,
+}
 
 
 class _NewCollective(Exception):
@@ -24,7 +36,10 @@ def replay_rank(
             raise _NewCollective(kind, message)
         return results.pop(0)
 
-    return _run_stages(logits, targets, exchange, rank, ranks, **options)
+    arguments = _DEFAULTS | {"logits": logits, "targets": targets, "rank": rank, "ranks": ranks} | options
+    result = vocab_stages.run_stages(arguments, exchange)[0]
+    assert result is not None
+    return result
 
 
 def record_collectives(shards: Sequence[Tensor], targets: Tensor, **options: Any) -> list[Tensor]:

@@ -1,0 +1,54 @@
+"""Process groups as arguments of ops, and sums over their ranks."""
+
+import weakref
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moesaic._ops import checks as check
+
+# A serving engine may build groups that torch.distributed has never registered, and those have no name.
+_eager_groups: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
+
+
+def name_of(group: Any) -> str:
+    """The string that stands for `group` among an op's arguments."""
+    if not isinstance(group, dist.ProcessGroup):
+        raise check.wrong_type("group", "a torch.distributed process group", group)
+    if torch.compiler.is_compiling():
+        return str(group.group_name)
+    name = f"object {id(group)}"
+    _eager_groups[name] = group
+    return name
+
+
+def resolve(name: str) -> dist.ProcessGroup:
+    if (group := _eager_groups.get(name)) is not None:
+        return group
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+
+
+def all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """In place. Unlike `dist.all_reduce`, it needs no default group."""
+    group.allreduce([tensor], op).wait()
+    return tensor
+
+
+def agreed_sum(
+    values: Tensor, group: dist.ProcessGroup, settings: dict[str, Any], call: str, poison: float
+) -> Tensor:
+    """The sum of 64-bit `values` over the ranks, which must all have been called with the same `settings`.
+
+    A fingerprint of them travels with the values. If they differ, the CPU raises and CUDA gives `poison`.
+    """
+    fingerprint = zlib.crc32(repr(settings).encode())
+    message = all_reduce(torch.nn.functional.pad(values.flatten(), (0, 1), value=fingerprint), group)
+    total, agreed = message[:-1].view(values.shape), message[-1] == fingerprint * group.size()
+    if not values.is_cpu:
+        return total.where(agreed, poison)
+    if not agreed:
+        raise ValueError(f"{call}: all ranks of group must pass the same {', '.join(settings)}")
+    return total

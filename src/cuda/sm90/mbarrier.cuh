@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cuda/ptx>
+
+#include "core/portable.h"
+
+namespace moesaic::gpu {
+
+// A barrier in shared memory. A phase ends when all its arrivals have come, and all the bytes that they
+// announced.
+struct Mbarrier {
+  uint64_t state;
+
+  __device__ __forceinline__ void initialize(uint32_t arrivals) {
+    cuda::ptx::mbarrier_init(&state, arrivals);
+  }
+  __device__ __forceinline__ void arrive() { cuda::ptx::mbarrier_arrive(&state); }
+  __device__ __forceinline__ void arrive_expect_tx(uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                         cuda::ptx::space_shared, &state, bytes);
+  }
+  // Only the phase's parity is compared, so no more than one later phase may have begun.
+  __device__ __forceinline__ void wait(uint32_t phase) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state, phase & 1)) {
+    }
+  }
+};
+
+}  // namespace moesaic::gpu

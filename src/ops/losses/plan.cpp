@@ -1,0 +1,22 @@
+#include "ops/losses/plan.h"
+
+namespace moesaic {
+
+// More chunks fill a GPU more evenly; fewer make less to store and add up.
+LossPlan plan_loss(int64_t rows, int sums_width) {
+  constexpr int64_t kMaxChunks = 4096;
+  constexpr int64_t kPartialSumsBudget = 3 << 19;
+  constexpr int64_t kChunkStep = 32;
+  // For the widest rows that budget would leave most of a GPU idle. Chunks of this length still keep the
+  // partial sums to a sixteenth of the logits.
+  constexpr int64_t kWideChunkRows = 64;
+  constexpr int kWideSums = 2 * 1024 + 1;
+  const auto rows_for = [&](int64_t chunks) {
+    return round_up(larger<int64_t>(ceil_div(rows, chunks), 1), kChunkStep);
+  };
+  const int64_t within_budget = rows_for(smaller(kMaxChunks, kPartialSumsBudget / sums_width));
+  if (sums_width <= kWideSums) return {within_budget};
+  return {larger(rows_for(kMaxChunks), smaller(within_budget, kWideChunkRows))};
+}
+
+}  // namespace moesaic

@@ -1,0 +1,95 @@
+// The thresholds of a short list of keys, by bisection in one warp. Digit passes would spend far longer on
+// their bins.
+#pragma once
+
+#include "cuda/reduce.cuh"
+#include "ops/vocab/drivers.h"
+
+namespace moesaic::gpu {
+
+using DeviceSelection = Selection<Math<float>>;
+
+// In shared memory.
+struct BisectionList {
+  static constexpr int kCapacity = 512;
+  KeyCount entries[kCapacity];
+  uint64_t amounts[kCapacity];
+
+  // What the TopK and TopP passes would find in the first `size` entries. A whole warp calls it.
+  __device__ __forceinline__ void find_thresholds(DeviceSelection& selection, int size,
+                                                  const PassPlan& plan) {
+    const KeyFormat format = selection.format;
+    if (plan.top_k && selection.top_k > 0) {
+      const Threshold threshold = bisect(
+          size, [](KeyCount entry) { return entry.count; },
+          [&](uint64_t total) { return smaller<uint64_t>(selection.top_k, total); });
+      if (lane_id() == 0)
+        selection.set_top_k_threshold(format.value(threshold.key), threshold.count,
+                                      static_cast<uint32_t>(threshold.wanted));
+      __syncwarp();
+    }
+    if (plan.top_p && selection.has_top_p()) {
+      const auto mass_of = [&](KeyCount entry) {
+        const float logit = format.value(entry.key);
+        return logit >= selection.threshold ? entry.count * selection.mass_of(logit) : 0;
+      };
+      const Threshold threshold = bisect(size, mass_of, [&](uint64_t total) {
+        return selection.top_p_goal(total + selection.outside) - selection.above;
+      });
+      if (lane_id() == 0)
+        selection.set_top_p_threshold(format.value(threshold.key), threshold.count,
+                                      selection.above + threshold.passed, threshold.wanted);
+    }
+  }
+
+ private:
+  struct Threshold {
+    uint32_t key;
+    uint32_t count;
+    uint64_t passed;  // the amount above the key
+    uint64_t wanted;  // what the goal still lacks then
+  };
+
+  template <class Term>
+  __device__ __forceinline__ auto sum(int size, const Term& term) {
+    decltype(term(0)) own = 0;
+#pragma unroll 4
+    for (int i = lane_id(); i < size; i += kWarp) own += term(i);
+    return reduce_lanes(own, Sum{});
+  }
+
+  // The largest key at which the amounts, from the top down, reach `goal_of(their total)`.
+  template <class AmountOf, class GoalOf>
+  __device__ __forceinline__ Threshold bisect(int size, const AmountOf& amount_of, const GoalOf& goal_of) {
+    using Amount = decltype(amount_of(KeyCount{}));
+    uint32_t low = ~0U;
+    uint32_t high = 0;
+    const uint64_t goal = goal_of(sum(size, [&](int i) {
+      const Amount amount = amounts[i] = amount_of(entries[i]);
+      low = amount > 0 ? min(low, entries[i].key) : low;
+      high = amount > 0 ? max(high, entries[i].key) : high;
+      return amount;
+    }));
+    low = ~reduce_lanes(~low, Max{});
+    high = reduce_lanes(high, Max{});
+    uint64_t passed = 0;
+    while (low < high) {
+      const uint32_t middle = high - (high - low) / 2;
+      const uint64_t through = sum(size, [&](int i) {
+        const auto amount = static_cast<Amount>(amounts[i]);
+        return entries[i].key >= middle ? amount : 0;
+      });
+      if (through >= goal) {
+        low = middle;
+      } else {
+        high = middle - 1;
+        passed = through;
+      }
+    }
+    const uint32_t count = sum(size, [&](int i) { return entries[i].key == low ? entries[i].count : 0; });
+    __syncwarp();
+    return {low, count, passed, goal - passed};
+  }
+};
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,98 @@
+// Log-probs on one rank, a block per token. ops/vocab/pass.h has the algorithm.
+//
+// bfloat16 rows are read once, into a histogram with a bin for each value (value_histogram.cuh). When rows
+// are few, a cluster of blocks shares each, and its first block finishes. Other dtypes, replayed sets, and
+// the rows that the histogram leaves in doubt take the general search (worker.cuh).
+//
+// All warps have the same role. Dynamic shared memory holds the TokenState and then either the histogram or
+// the general search's WorkerMemory.
+#include "cuda/ptx/memory.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "ops/vocab/cuda/value_histogram.cuh"
+#include "ops/vocab/cuda/worker.cuh"
+
+namespace moesaic {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = LogProbsPlan::kThreads;
+static_assert(kThreads % kThreadRun == 0);
+constexpr int kListCapacity = 6144;  // fills what the value histogram takes anyway
+
+using Memory = WorkerMemory<kListCapacity>;
+union EitherMemory {
+  HistogramMemory histogram;
+  Memory worker;
+};
+
+template <class T>
+__device__ __forceinline__ void run_worker(const LogProbsProblem& problem, int64_t token, bool settled) {
+  BlockWorker<T, kListCapacity> worker;
+  start_token(problem, token);
+  worker.on_leader([&] {
+    if (!settled) worker.selection.begin(problem, token);
+  });
+  if (!settled && worker.selection.is_live()) worker.select();
+  finish_on_one_rank(worker, problem, token);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    general_kernel(const __grid_constant__ LogProbsProblem problem) {
+  pdl_trigger_and_wait();
+  run_worker<T>(problem, blockIdx.x, false);
+}
+
+template <int kBlockThreads>
+__global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
+    histogram_kernel(const __grid_constant__ LogProbsProblem problem, int parts) {
+  DeviceSelection& selection = token_state().selection;
+  const Vocabulary& vocabulary = problem.vocabulary;
+  const int64_t token = blockIdx.x / parts;
+  const int part = blockIdx.x % parts;
+  ValueHistogram<kBlockThreads> histogram(problem, selection, block_memory<HistogramMemory>());
+  histogram.clear();
+  if (threadIdx.x == 0) prefetch_to_l2(vocabulary.targets.rows.at(token));
+  pdl_trigger_and_wait();
+
+  const int64_t target = vocabulary.targets.index(token);
+  const RowStream<BFloat16> row(vocabulary.logits.at<BFloat16>(token),
+                                target == problem.ignore_index ? 0 : vocabulary.columns);
+  const bool leads = part == 0 && threadIdx.x == kBlockThreads - 1;  // the last thread has the fewest vectors
+  const BFloat16 target_logit = leads && target >= 0 && target < row.columns ? row.row[target] : BFloat16{};
+  __syncthreads();
+  if (leads) selection.begin(problem, token);
+  float top = histogram.count(row, part, parts);
+  top = block_top(top);
+  if (parts > 1) top = histogram.merge_cluster(top, part, parts);
+  if (part != 0) return;
+  if (leads && selection.is_live()) selection.set_max(top, to_float(target_logit));
+  __syncthreads();
+
+  const bool settled = !selection.is_live() || histogram.select(token_state().words);
+  if (settled && !selection.needs_ties_before()) {
+    if (threadIdx.x == 0) selection.finish(problem, token, 0);
+    return;
+  }
+  run_worker<BFloat16>(problem, token, settled);
+}
+
+}  // namespace
+
+template <>
+void LogProbsProblem::run<Backend::Cuda>(const Context& context) const {
+  const LogProbsPlan plan = plan_log_probs(vocabulary, device_info(context));
+  if (plan.histogram) {
+    return launch(
+        context, plan.threads == kMaxThreads ? histogram_kernel<kMaxThreads> : histogram_kernel<kThreads>,
+        {vocabulary.tokens * plan.cluster, plan.threads, kSharedBytesWith<EitherMemory>, plan.cluster}, *this,
+        plan.cluster);
+  }
+  with_float_type(vocabulary.format.dtype, [&](auto type) {
+    launch(context, general_kernel<decltype(type)>, {vocabulary.tokens, kThreads, kSharedBytesWith<Memory>},
+           *this);
+  });
+}
+
+}  // namespace moesaic

@@ -1,0 +1,171 @@
+// A block's passes, over its token's row or over a list, into the state's words.
+#pragma once
+
+#include "ops/vocab/cuda/worker_memory.cuh"
+
+namespace moesaic::gpu {
+
+// Here and below, `source(visit)` calls `visit(logit, key, count)` for this thread's share.
+template <bool kWithSpread, class Source>
+__device__ __forceinline__ void sum_masses(const Source& source, Tempering tempering, float lowest,
+                                           uint64_t* to) {
+  MassSums sums{};
+  source([&](float logit, uint32_t, uint32_t count) {
+    const float exponent = tempering.exponent(logit);
+    sums.add(exponent, logit >= lowest ? Math<float>::exp2(exponent) : 0, count, kWithSpread);
+  });
+  sums.mass = reduce_block(sums.mass, Sum{});
+  if (kWithSpread) sums.spread = reduce_block(sums.spread, Sum{});
+  if (threadIdx.x != 0) return;
+  to[0] = sums.mass;
+  to[1] = sums.spread;
+}
+
+template <class Source>
+__device__ __forceinline__ void fill_bins(const Source& source, const PassFilter& filter) {
+  auto& bins = block_memory<ListlessMemory>().bins;
+  BlockSteps::for_each(sizeof(bins) / sizeof(uint4), [&](int i) { reinterpret_cast<uint4*>(bins)[i] = {}; });
+  // The keys that have the prefix and are not under the threshold form one range.
+  const int shift = filter.pass.shift;
+  const uint32_t first = filter.prefix << filter.pass.bits << shift;
+  const uint32_t last = first | ~0U >> (32 - filter.pass.bits - shift);
+  const uint32_t lowest = max(first, token_state().selection.format.key(filter.lowest));
+  // Keys outside it add 0 to some bin, which costs less than a branch.
+  const auto counts = [&](uint32_t key) { return key - lowest <= last - lowest; };
+  if (filter.pass.adds_counts()) {
+    source([&](float, uint32_t key, uint32_t count) {
+      atomicAdd(&bins[filter.bin(key)][lane_id()], counts(key) ? count : 0);
+    });
+  } else {
+    source([&](float logit, uint32_t key, uint32_t count) {
+      const float relative = Math<float>::exp2(filter.tempering.exponent(logit));
+      const uint64_t mass = count * to_mass(counts(key) ? relative : 0);
+      // Shared memory has no 64-bit add, so the thread that overflows the low half carries.
+      const uint32_t before = atomicAdd(&bins[2 * filter.bin(key)][lane_id()], static_cast<uint32_t>(mass));
+      atomicAdd(&bins[2 * filter.bin(key) + 1][lane_id()], static_cast<uint32_t>((mass + before) >> 32));
+    });
+  }
+  BlockSteps::for_each(kBinWords, [&](int word) {
+    uint64_t sum = 0;
+#pragma unroll 8
+    for (int i = 0; i < kWarp; ++i)
+      sum += bins[2 * word][i ^ word] | uint64_t{bins[2 * word + 1][i ^ word]} << 32;
+    token_state().words[word] = sum;
+  });
+}
+
+template <class Source>
+__device__ __forceinline__ void scan_source(const Source& source, Pass pass) {
+  TokenState& state = token_state();
+  const PassFilter filter(state.selection, pass);
+  if (pass.kind == Pass::Max) {
+    float top = -kInfinity;
+    source([&](float logit, uint32_t, uint32_t) { top = MaxKeepingNaN{}(top, logit); });
+    top = block_top(top);
+    if (threadIdx.x == 0) state.words[kRowTopKey] = state.selection.format.key(top);
+  } else if (pass.is_digit()) {
+    fill_bins(source, filter);
+  } else if (state.problem.with_entropy) {
+    sum_masses<true>(source, filter.tempering, filter.lowest, state.words);
+  } else {
+    sum_masses<false>(source, filter.tempering, filter.lowest, state.words);
+  }
+}
+
+template <class List>
+__device__ __noinline__ void scan_keys(const List list, Pass pass) {
+  const KeyFormat format = token_state().selection.format;
+  scan_source(
+      [&](const auto& visit) {
+        for (int i = threadIdx.x; i < list.size(); i += blockDim.x) {
+          const KeyCount entry = list[i];
+          if (entry.count != 0) visit(format.value(entry.key), entry.key, entry.count);
+        }
+      },
+      pass);
+}
+
+// Whether this thread saw an id of this shard for the second time. The columns are marked in a bitmap, as
+// many at a time as it holds.
+__device__ __forceinline__ bool finds_repeated_id(const ReplayedKeys& replayed) {
+  auto& bitmap = block_memory<ListlessMemory>().coarse;
+  constexpr int kBits = 8 * sizeof(bitmap);
+  const Vocabulary& vocabulary = replayed.vocabulary;
+  bool repeated = false;
+  for (int first = 0; first < vocabulary.columns; first += kBits) {
+    BlockSteps::for_each(sizeof(bitmap) / sizeof(uint4),
+                         [&](int i) { reinterpret_cast<uint4*>(bitmap)[i] = {}; });
+    for (int i = threadIdx.x; i < replayed.size(); i += blockDim.x) {
+      const int64_t id = vocabulary.kept_id(replayed.token, i);
+      const auto bit = static_cast<uint32_t>(id - vocabulary.start - first);
+      if (vocabulary.holds(id) && bit < kBits)
+        repeated |= (atomicOr(&bitmap[bit / 32], 1U << bit % 32) >> bit % 32 & 1) != 0;
+    }
+  }
+  return repeated;
+}
+
+// The words that a replayed set adds to the Max pass.
+__device__ __noinline__ inline void scan_replayed_ids() {
+  TokenState& state = token_state();
+  const ReplayedKeys replayed{state.problem.vocabulary, state.token};
+  uint32_t top = 0;
+  uint32_t verdict = finds_repeated_id(replayed) ? kBadKeptId : kTargetNotKept;
+  uint32_t checksum = 0;
+  for (int i = threadIdx.x; i < replayed.size(); i += blockDim.x) {
+    top = max(top, replayed[i].key);
+    verdict = max(verdict, uint32_t{replayed.verdict(i, state.selection.target)});
+    checksum += replayed.checksum(i);
+  }
+  top = reduce_block(top, Max{});
+  verdict = reduce_block(verdict, Max{});
+  checksum = reduce_block(checksum, Sum{});
+  if (threadIdx.x != 0) return;
+  state.words[kKeptTopKey] = top;
+  state.words[kKeptVerdict] = verdict;
+  state.words[kKeptChecksum] = checksum;
+}
+
+template <class T>
+__device__ __forceinline__ auto source_of(const RowStream<T>& row) {
+  return
+      [row](const auto& visit) { row.for_each([&](float logit, uint32_t key) { visit(logit, key, 1U); }); };
+}
+
+template <class T>
+__device__ __noinline__ void scan_row_max() {
+  const RowStream<T> row = token_row<T>();
+  const TargetLogit<T> target(row);
+  scan_source(source_of(row), {Pass::Max});
+  if (threadIdx.x == 0) token_state().words[kTargetKey] = target.key();
+}
+
+// Backwards, to start with what the read before left in L2.
+template <class T>
+__device__ __noinline__ void rescan_row(Pass pass) {
+  __builtin_assume(pass.kind != Pass::Max);
+  scan_source(source_of(token_row<T>().reversed()), pass);
+}
+
+template <class T>
+__device__ __noinline__ void sum_unfiltered_row() {
+  TokenState& state = token_state();
+  const Tempering tempering{state.selection.full_top, state.selection.tempering.rate};
+  sum_masses<true>(source_of(token_row<T>()), tempering, -kInfinity, state.words + 2);
+}
+
+template <class T>
+__device__ __forceinline__ void scan_logits(Pass pass) {
+  const Vocabulary& vocabulary = token_state().problem.vocabulary;
+  if (pass.kind == Pass::Max) {
+    scan_row_max<T>();
+    if (vocabulary.replays) scan_replayed_ids();
+  } else if (pass.kind == Pass::Total && vocabulary.replays) {
+    scan_keys(ReplayedKeys{vocabulary, token_state().token}, pass);
+  } else {
+    rescan_row<T>(pass);
+  }
+  if (pass.kind == Pass::Total && vocabulary.full_entropy) sum_unfiltered_row<T>();
+}
+
+}  // namespace moesaic::gpu

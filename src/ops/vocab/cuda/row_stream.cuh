@@ -1,0 +1,103 @@
+// A block's walk over a row of any length and alignment, in 16-byte vectors.
+#pragma once
+
+#include "cuda/reduce.cuh"
+#include "cuda/vector.cuh"
+#include "ops/vocab/pass.h"
+
+namespace moesaic::gpu {
+
+template <class T>
+struct RowStream {
+  static constexpr int kWidth = 16 / sizeof(T);
+  using Vector128 = Vector<T, kWidth>;
+
+  const T* row;
+  int columns;
+  int head;  // columns before the first aligned vector
+  int vectors;
+  int origin = 0;  // where the walk starts, and which way it goes
+  int direction = 1;
+
+  __device__ __forceinline__ RowStream(const T* first, int count)
+      : row(first),
+        columns(count),
+        head(min(count, static_cast<int>((0 - reinterpret_cast<uint64_t>(first)) % 16 / sizeof(T)))),
+        vectors((count - head) / kWidth) {
+    __builtin_assume(__isGlobal(row));
+  }
+
+  __device__ __forceinline__ RowStream reversed() const {
+    RowStream stream = *this;
+    stream.origin = vectors - 1;
+    stream.direction = -1;
+    return stream;
+  }
+
+  __device__ __forceinline__ Vector128 vector(int index) const {
+    return Vector128::load(reinterpret_cast<const T*>(reinterpret_cast<const Vector128*>(row + head) +
+                                                      (origin + direction * index)));
+  }
+
+  // Calls `visit(loaded, index)` for vectors [begin, end), with kInFlight loads a thread under way at once.
+  template <int kInFlight = 4, class Visit>
+  __device__ __forceinline__ void for_each_vector(int begin, int end, const Visit& visit) const {
+    const int step = blockDim.x;
+    for (int first = begin + threadIdx.x; first < end; first += kInFlight * step) {
+      // Past the end, the last vector is read again. A conditional load would tie up its registers for the
+      // whole loop.
+      Vector128 loaded[kInFlight];
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) loaded[j] = vector(min(first + j * step, end - 1));
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        if (j == 0 || first + j * step < end) visit(loaded[j], first + j * step);
+      }
+    }
+  }
+
+  // Calls `visit(column)` for the columns on either side of the vectors.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_leftover(const Visit& visit) const {
+    const int column = threadIdx.x < head ? threadIdx.x : threadIdx.x + vectors * kWidth;
+    if (column < columns) visit(column);
+  }
+
+  // Calls `visit(logit, key)` for every column, in no particular order.
+  template <int kInFlight = 4, class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
+    for_each_vector<kInFlight>(0, vectors, [&](const Vector128& loaded, int) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) visit(loaded[i], key_in(loaded, i));
+    });
+    for_each_leftover([&](int column) { visit(to_float(row[column]), KeyFormat::of(row[column])); });
+  }
+
+  // The vector's largest logit, or NaN if it holds one.
+  static __device__ __forceinline__ float largest_in(const Vector128& loaded) {
+    float largest = loaded[0];
+#pragma unroll
+    for (int i = 1; i < kWidth; ++i) largest = MaxKeepingNaN{}(largest, loaded[i]);
+    return largest;
+  }
+  static __device__ __forceinline__ uint32_t key_in(const Vector128& loaded, int i) {
+    if constexpr (sizeof(T) == 4) return KeyFormat::of(loaded[i]);
+    // KeyFormat::of_short for a pair. Multiplying by 1 and adding 0 turns -0 into 0.
+    uint32_t pair = loaded.words[i / 2];
+    if constexpr (std::is_same_v<T, BFloat16>)
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3f803f80U), "r"(0U));
+    if constexpr (std::is_same_v<T, Half>)
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3c003c00U), "r"(0U));
+    uint32_t signs;
+    asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(signs) : "r"(pair));
+    pair ^= signs | 0x80008000U;
+    return i % 2 == 0 ? pair & 0xffffU : pair >> 16;
+  }
+};
+
+// The block's largest value, or NaN if any is NaN.
+__device__ __forceinline__ float block_top(float value) {
+  return key_value(reduce_block(value != value ? ~0U : ordered_key(value), Max{}));
+}
+
+}  // namespace moesaic::gpu

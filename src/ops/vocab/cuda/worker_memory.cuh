@@ -1,0 +1,98 @@
+// The shared memory of a block that works on one token: a TokenState, and after it a WorkerMemory.
+#pragma once
+
+#include "ops/vocab/cuda/bisection.cuh"
+#include "ops/vocab/cuda/row_stream.cuh"
+
+namespace moesaic::gpu {
+
+// The long steps are not inlined. They find all they need at fixed places in shared memory, because a pointer
+// handed to them would make every access a slow generic one.
+struct alignas(16) TokenState {
+  LogProbsProblem problem;
+  int64_t token;
+  DeviceSelection selection;
+  uint64_t words[kMaxPassWords];
+  uint32_t listed;     // candidates, counting those that did not fit
+  uint32_t written;    // keys of the shard's Best message so far
+  bool knows_columns;  // whether the list's second half holds the candidates' columns
+  int first_bin;       // the coarse bins that HistogramFilter lists
+  int last_bin;
+};
+
+template <int kListCapacity>
+struct WorkerMemory {
+  static constexpr int kCoarseBins = 2048;
+  union {
+    uint32_t coarse[kCoarseBins];
+    uint32_t bins[2 * kBinWords][kWarp];  // halves of words, with a column per lane against bank conflicts
+    BisectionList bisection;
+  };
+  uint32_t list[kListCapacity];
+};
+
+using ListlessMemory = WorkerMemory<1>;  // the part that all have in common
+
+// A kernel is launched with these bytes: the state, then its `Memory`.
+template <class Memory>
+inline constexpr size_t kSharedBytesWith = sizeof(TokenState) + sizeof(Memory);
+
+__device__ __forceinline__ TokenState& token_state() {
+  extern __shared__ uint4 shared[];
+  return *reinterpret_cast<TokenState*>(shared);
+}
+template <class Memory>
+__device__ __forceinline__ Memory& block_memory() {
+  return *reinterpret_cast<Memory*>(&token_state() + 1);
+}
+
+// Takes effect at the next barrier.
+__device__ __forceinline__ void start_token(const LogProbsProblem& problem, int64_t token) {
+  if (threadIdx.x != 0) return;
+  token_state().problem = problem;
+  token_state().token = token;
+  token_state().knows_columns = false;
+}
+
+template <class T>
+__device__ __forceinline__ RowStream<T> token_row() {
+  const TokenState& state = token_state();
+  return {state.problem.vocabulary.logits.at<T>(state.token), state.problem.vocabulary.columns};
+}
+
+// Fetched by the first thread, ahead of a pass that hides the wait.
+template <class T>
+class TargetLogit {
+ public:
+  __device__ __forceinline__ explicit TargetLogit(const RowStream<T>& row) {
+    const Vocabulary& vocabulary = token_state().problem.vocabulary;
+    const int64_t target = token_state().selection.target;
+    held_ = threadIdx.x == 0 && vocabulary.holds(target);
+    if (held_) logit_ = row.row[target - vocabulary.start];
+  }
+  __device__ __forceinline__ uint32_t key() const {
+    return held_ ? token_state().selection.format.key(to_float(logit_)) : 0;
+  }
+
+ private:
+  bool held_;
+  T logit_{};
+};
+
+// `on_leader` and `for_each` of drivers.h.
+struct BlockSteps {
+  template <class Step>
+  static __device__ __forceinline__ void on_leader(const Step& step) {
+    __syncthreads();
+    if (threadIdx.x == 0) step();
+    __syncthreads();
+  }
+  template <class Step>
+  static __device__ __forceinline__ void for_each(int count, const Step& step) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += blockDim.x) step(i);
+    __syncthreads();
+  }
+};
+
+}  // namespace moesaic::gpu

@@ -1,0 +1,225 @@
+#include "moesaic/log_probs.h"
+
+#include "core/call.h"
+#include "ops/vocab/fingerprint.h"
+#include "ops/vocab/selection.h"
+
+namespace moesaic {
+namespace {
+
+Vocabulary vocabulary_of(Call& call, const View& logits, const View& targets, const LogProbsOptions& options,
+                         const Shard& shard) {
+  call.check_rank(logits, "logits", Accepts::Floating, 1);
+  const Dims leading = logits.shape.without_last();
+  call.check(targets, "targets", Accepts::Integer, leading);
+  call.check_choice(options.ties, "ties", FilterTies::All);
+  call.check_choice(options.order, "order", FilterOrder::Joint);
+  call.check_choice(options.entropy, "entropy", Entropy::Full);
+  call.check_range(shard.ranks, "ranks", 1, kMaxVocabulary);
+  call.check_range(shard.rank, "rank", 0, shard.ranks - 1);
+  call.require(options.vocab_size || !shard.vocab_start, "vocab_start needs vocab_size, got none");
+  const int64_t width = logits.shape[-1];
+  const int64_t size = options.vocab_size.value_or(width * shard.ranks);
+  call.check_range(size, options.vocab_size ? "vocab_size" : "the vocabulary of logits", 1, kMaxVocabulary);
+  // A start out of range is left for all ranks to find together, as shards that do not tile.
+  const int64_t start = clamped<int64_t>(shard.vocab_start.value_or(shard.rank * width), -1, INT32_MAX);
+  Vocabulary vocabulary{.logits = call.rows(logits),
+                        .format = {logits.dtype},
+                        .tokens = leading.product(),
+                        .width = width,
+                        .columns = static_cast<int>(clamped<int64_t>(size - start, 0, width)),
+                        .start = start,
+                        .size = size,
+                        .targets = call.values(call.indices(targets)),
+                        .replays = options.kept.has_value(),
+                        .ties = options.ties,
+                        .full_entropy = options.entropy == Entropy::Full};
+  if (options.kept) {
+    call.check_rank(*options.kept, "kept", Accepts::Integer, 1);
+    vocabulary.kept_count = options.kept->shape[-1];
+    call.check(*options.kept, "kept", Accepts::Integer, leading.followed_by({vocabulary.kept_count}));
+    call.check_range(vocabulary.kept_count, "the last dimension of kept", 0, kMaxVocabulary);
+    vocabulary.kept = call.index_rows(*options.kept);
+  }
+  return vocabulary;
+}
+
+void require_whole(const Call& call, const Vocabulary& vocabulary) {
+  call.require(vocabulary.size <= vocabulary.width, "vocab_size must be at most the ", vocabulary.width,
+               " columns of logits, got ", vocabulary.size);
+}
+
+void require_settings(const Call& call, double temperature, double top_p, double min_p) {
+  const Status status = check_settings(temperature, top_p, min_p);
+  call.require(status != Status::BadTemperature, "temperature must be from 0 to ", kHighestTemperature,
+               ", got ", temperature);
+  call.require(status != Status::BadTopP, "top_p must be 0 or more, got ", top_p);
+  call.require(status != Status::BadMinP, "min_p must be 0 or more, got ", min_p);
+}
+
+LogProbsProblem problem_of(Call& call, const View& logits, const View& targets,
+                           const LogProbsOptions& options, const Shard& shard,
+                           const LogProbsOutputs& outputs) {
+  LogProbsProblem problem{
+      .vocabulary = vocabulary_of(call, logits, targets, options, shard),
+      .top_k = {.scalar = 0},
+      .top_p = {.scalar = 1},
+      .min_p = {.scalar = 0},
+      .temperature = call.setting(options.temperature, "temperature", Accepts::Real, targets.shape, 1),
+      .ignore_index = options.ignore_index,
+      .order = options.order,
+      .keep_target = options.keep_target,
+      .with_entropy = static_cast<bool>(outputs.entropy)};
+  if (!options.kept) {
+    problem.top_k = call.setting(options.top_k, "top_k", Accepts::Integer, targets.shape, 0);
+    problem.top_p = call.setting(options.top_p, "top_p", Accepts::Real, targets.shape, 1);
+    problem.min_p = call.setting(options.min_p, "min_p", Accepts::Real, targets.shape, 0);
+  }
+  require_settings(call, problem.temperature.scalar, problem.top_p.scalar, problem.min_p.scalar);
+  problem.vocabulary.full_entropy = problem.vocabulary.full_entropy && problem.with_entropy;
+  if (call.on_cuda()) return problem;
+  problem.lists = plan_cpu_lists(problem.vocabulary);
+  problem.scratch = call.scratch<uint32_t>(larger(call.context().threads, 1) * problem.lists.words());
+  return problem;
+}
+
+// `seen` has a flag for each id, all clear before and after.
+void check_kept_ids(const Call& call, const Vocabulary& vocabulary, int64_t token, std::vector<bool>& seen) {
+  for (int64_t i = 0; i < vocabulary.kept_count; ++i) {
+    const int64_t id = vocabulary.kept_id(token, i);
+    call.check_range(id, "kept", -1, vocabulary.size - 1);
+    if (id < 0) continue;
+    call.require(!seen[id], "kept must hold distinct ids, padded with -1, got ", id, " twice");
+    seen[id] = true;
+  }
+  for (int64_t i = 0; i < vocabulary.kept_count; ++i)
+    seen[larger<int64_t>(vocabulary.kept_id(token, i), 0)] = false;
+}
+
+// On the CPU. What an ignored token holds is never looked at.
+void check_token_values(Call& call, const LogProbsProblem& problem, int64_t first, int64_t count) {
+  if (!call.can_read_values() || !call.start()) return;
+  const Vocabulary& vocabulary = problem.vocabulary;
+  std::vector<bool> seen(vocabulary.replays ? vocabulary.size : 0);
+  for (int64_t token = first; token < first + count; ++token) {
+    const int64_t target = vocabulary.targets.index(token);
+    if (target == problem.ignore_index) continue;
+    call.require(target >= 0 && target < vocabulary.size, "targets must be from 0 to ", vocabulary.size - 1,
+                 " or ignore_index, got ", target);
+    require_settings(call, problem.temperature.at(token), problem.top_p.at(token), problem.min_p.at(token));
+    check_kept_ids(call, vocabulary, token, seen);
+  }
+}
+
+void add_outputs(Call& call, const LogProbsOutputs& outputs, const Dims& shape, LogProbsProblem& problem) {
+  problem.log_probs = call.output<float>(outputs.log_probs, "log_probs", DType::Float32, shape);
+  problem.entropy = call.optional_output<float>(outputs.entropy, "entropy", DType::Float32, shape);
+  problem.saved = call.optional_output<Saved>(outputs.saved, "saved", DType::Int32,
+                                              shape.followed_by({kLogProbsSavedWords}));
+}
+
+uint64_t fingerprint_of_call(const LogProbsProblem& problem, const std::vector<Pass>& passes) {
+  const Vocabulary& vocabulary = problem.vocabulary;
+  uint64_t hash =
+      fingerprint_of(vocabulary.format.dtype, vocabulary.size, vocabulary.ties, vocabulary.full_entropy,
+                     problem.order, problem.keep_target, problem.with_entropy);
+  for (const Pass& pass : passes) hash = mix_into(hash, pass.kind);
+  return hash;
+}
+
+Collective collective_after(Pass pass) {
+  if (pass.kind == Pass::Done) return Collective::None;
+  if (pass.kind == Pass::Best || pass.kind == Pass::Ties) return Collective::Gather;
+  return pass.kind == Pass::Max ? Collective::Max : Collective::Sum;
+}
+
+// On the CPU, after stage 1. All ranks have found the same, so all of them throw here and none is left
+// waiting.
+void check_ranks(const Call& call, const StageProblem& problem) {
+  if (problem.index != 1 || !call.can_read_values()) return;
+  const Vocabulary& vocabulary = problem.call.vocabulary;
+  for (int64_t i = 0; i < problem.tokens; ++i) {
+    Selection<Math<float>> selection{};
+    __builtin_memcpy(&selection, problem.state + i * kLogProbsStateWords + kBinWords, sizeof(selection));
+    call.require(selection.status != Status::BadShards, "the shards of logits must tile vocab_size ",
+                 vocabulary.size, " in rank order, got vocab_start ", vocabulary.start, " and ",
+                 vocabulary.width, " columns on rank ", problem.rank);
+    call.require(
+        selection.status != Status::RanksDisagree,
+        "all ranks of group must pass the same targets, kept, temperature, filters and other options, "
+        "but they differ for token ",
+        problem.first_token + i);
+  }
+}
+
+}  // namespace
+
+void log_probs(const Context& context, const View& logits, const View& targets,
+               const LogProbsOptions& options, const LogProbsOutputs& outputs) {
+  Call call(context, "log_probs");
+  LogProbsProblem problem = problem_of(call, logits, targets, options, {}, outputs);
+  require_whole(call, problem.vocabulary);
+  add_outputs(call, outputs, targets.shape, problem);
+  check_token_values(call, problem, 0, problem.vocabulary.tokens);
+  call.run(problem);
+}
+
+Collective log_probs_stage(const Context& context, const View& logits, const View& targets,
+                           const LogProbsOptions& options, const Shard& shard, const LogProbsStage& stage,
+                           const Output& message, const LogProbsOutputs& outputs) {
+  Call call(context, "log_probs");
+  StageProblem problem{problem_of(call, logits, targets, options, shard, outputs), shard.rank, shard.ranks,
+                       stage.first_token};
+  const std::vector<Pass> passes = plan_sharded_passes(problem.call, static_cast<bool>(outputs.saved));
+  call.check_range(stage.index, "stage.index", 0, static_cast<int64_t>(passes.size()) - 1);
+  call.require(stage.state.shape.rank() == 2, "stage.state must have 2 dimensions, got shape ",
+               stage.state.shape);
+  problem.tokens = stage.state.shape[0];
+  call.check_range(stage.first_token, "stage.first_token", 0,
+                   problem.call.vocabulary.tokens - problem.tokens);
+  problem.state =
+      call.output<uint64_t>(stage.state, "stage.state", DType::Int64, {problem.tokens, kLogProbsStateWords});
+  problem.index = static_cast<int>(stage.index);
+  problem.fingerprint = fingerprint_of_call(problem.call, passes);
+  problem.produced = passes[stage.index];
+  if (problem.index > 0) {
+    problem.absorbed = passes[stage.index - 1];
+    const int64_t copies = collective_after(problem.absorbed) == Collective::Gather ? shard.ranks : 1;
+    const View received = stage.received.value_or(View::dense(nullptr, DType::Int64, {0}, context.device));
+    call.check(received, "stage.received", DType::Int64, {copies * problem.message_words(problem.absorbed)});
+    problem.received = static_cast<const uint64_t*>(call.dense(received));
+  }
+  if (problem.produced.kind != Pass::Done) {
+    problem.message =
+        call.output<uint64_t>(message, "message", DType::Int64, {problem.message_words(problem.produced)});
+    call.run(problem);
+    check_ranks(call, problem);
+    return collective_after(problem.produced);
+  }
+  add_outputs(call, outputs, {problem.tokens}, problem.call);
+  call.run(problem);
+  check_ranks(call, problem);
+  check_token_values(call, problem.call, problem.first_token, problem.tokens);
+  return Collective::None;
+}
+
+void log_probs_backward(const Context& context, const std::optional<View>& grad_log_probs,
+                        const std::optional<View>& grad_entropy, const View& logits, const View& targets,
+                        const LogProbsOptions& options, const Shard& shard, const View& saved,
+                        const Output& grad_logits) {
+  Call call(context, "log_probs_backward");
+  const auto gradient = [&](const std::optional<View>& grad, const char* name) {
+    if (!grad) return Values{};
+    call.check(*grad, name, Accepts::Floating, targets.shape);
+    return call.values(*grad);
+  };
+  const Vocabulary vocabulary = vocabulary_of(call, logits, targets, options, shard);
+  call.check(saved, "saved", DType::Int32, targets.shape.followed_by({kLogProbsSavedWords}));
+  const LogProbsBackwardProblem problem{vocabulary, gradient(grad_log_probs, "grad_log_probs"),
+                                        gradient(grad_entropy, "grad_entropy"),
+                                        static_cast<const Saved*>(call.dense(saved)),
+                                        call.output(grad_logits, "grad_logits", logits.dtype, logits.shape)};
+  if (vocabulary.width > 0) call.run(problem);
+}
+
+}  // namespace moesaic

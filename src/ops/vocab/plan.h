@@ -1,0 +1,43 @@
+// How log-probs run: the CPU's scratch, the GPU's grid, and the collectives of a sharded vocabulary. The sums
+// are integers, so none of these choices shows in the bits.
+#pragma once
+
+#include <vector>
+
+#include "cuda/runtime/device.h"
+#include "ops/vocab/pass.h"
+
+namespace moesaic {
+
+struct LogProbsProblem;
+struct Vocabulary;
+
+// A CPU worker turns a row into a list of keys and a list of their counts.
+struct CpuListPlan {
+  static constexpr int64_t kShortKeys = 1 << 16;
+
+  bool counts_values;  // whether equal values are merged first, in a histogram of all 16-bit values
+  int64_t capacity;
+
+  int64_t words() const { return 2 * capacity + (counts_values ? kShortKeys : 0); }
+};
+
+CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary);
+
+// The CUDA forward pass on one rank.
+struct LogProbsPlan {
+  static constexpr int kThreads = 512;
+  static constexpr int kMaxCluster = 8;
+
+  bool histogram;  // whether the kernel that counts each bfloat16 value runs
+  int cluster;     // blocks to a row
+  int threads;
+};
+
+LogProbsPlan plan_log_probs(const Vocabulary& vocabulary, const gpu::DeviceInfo& device);
+
+// The passes over a sharded vocabulary, each followed by a collective, and then Pass::Done. They depend on
+// the options alone, so all ranks find the same.
+std::vector<Pass> plan_sharded_passes(const LogProbsProblem& problem, bool saves);
+
+}  // namespace moesaic

@@ -1,0 +1,37 @@
+// SwiGLU on a vector. The fused and the plain kernel both call this, which is why their bits agree.
+#pragma once
+
+#include "cuda/vector.cuh"
+#include "shared/swiglu.h"
+
+namespace moesaic::gpu {
+
+template <class T, int N>
+__device__ __forceinline__ Vector<T, N> multiply(Vector<T, N> a, const Vector<T, N>& b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // One packed instruction a pair. The addend is -0, which leaves every product as it is.
+#pragma unroll
+    for (int w = 0; w < a.kWords; ++w) {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a.words[w]) : "r"(b.words[w]), "r"(0x80008000U));
+    }
+    return a;
+  } else {
+    return Vector<T, N>::generate([&](int i) { return a[i] * b[i]; });
+  }
+}
+
+template <class T, int N>
+__device__ __forceinline__ Vector<T, N> activate(const Activation& activation, Vector<T, N> gate,
+                                                 Vector<T, N> up, int64_t row) {
+  using V = Vector<T, N>;
+  if (activation.is_limited()) {
+    gate = V::generate([&](int i) { return activation.capped_gate(gate[i]); });
+    up = V::generate([&](int i) { return activation.capped_up(up[i]); });
+  }
+  const V product = multiply(V::generate([&](int i) { return silu(gate[i]); }), up);
+  if (!activation.weights) return product;
+  const float weight = load_float(activation.weights.rows.at(row), activation.weights.dtype, 0);
+  return V::generate([&](int i) { return product[i] * weight; });
+}
+
+}  // namespace moesaic::gpu
