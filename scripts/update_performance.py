@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from moesaic.bench import catalog, plot, report
+from moesaic.bench import catalog, files, plot, report
 from moesaic.bench.results import Result, Run
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -72,7 +72,7 @@ def main() -> None:
     page, marker = DOCS / "performance.md", f"<!-- {arguments.device} tables -->"
     before, _, after = page.read_text().split(marker)
     tables = "\n\n".join(sections(arguments.device, run, results))
-    page.write_text(f"{before}{marker}\n\n{tables}\n\n{marker}{after}")
+    files.write(page, f"{before}{marker}\n\n{tables}\n\n{marker}{after}".encode())
     if arguments.device == "cuda":
         plot.draw(run, [results[label] for label in CHARTED if label in results], DOCS / "comparison.png")
 

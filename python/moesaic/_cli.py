@@ -1,8 +1,12 @@
 """The `moesaic` command."""
 
 import argparse
+import contextlib
 import importlib.util
-from collections.abc import Sequence
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -10,29 +14,45 @@ import torch
 import moesaic
 
 from . import _native
-from .bench import catalog, report, runner
+from .bench import catalog, files, report, runner
 from .bench.results import Run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run_command(argv)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes once more at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _run_command(argv: Sequence[str] | None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if arguments.command == "info":
-        return _info()
     try:
-        device = _device(arguments.device)
-        cases = catalog.select(device.type, arguments.ops, arguments.match, arguments.quick)
-        _require_writable(arguments)
+        return _info() if arguments.command == "info" else _bench(arguments)
     except ValueError as error:
-        parser.error(str(error))
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    device = _device(arguments.device)
+    cases = catalog.select(device.type, arguments.ops, arguments.match, arguments.quick)
+    _check_outputs(arguments)
     run = Run.start(device, with_peers=not arguments.no_peers)
     for _ in report.follow(run, runner.measure_all(run, cases, device, arguments.baseline), cases):
         if arguments.json:  # after every case, so that an interrupted run keeps its figures
-            run.save(arguments.json)
+            with _writing("--json", arguments.json):
+                run.save(arguments.json)
     if arguments.plot:
         from .bench import plot
 
-        plot.draw(run, run.results, arguments.plot)
+        with _writing("--plot", arguments.plot):
+            plot.draw(run, run.results, arguments.plot)
     return 1 if any(result.error for result in run.results) else 0
 
 
@@ -63,32 +83,35 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _require_writable(arguments: argparse.Namespace) -> None:
+def _check_outputs(arguments: argparse.Namespace) -> None:
     """Checked first, so that a long run is not lost to a slip."""
     for option, path in (("--json", arguments.json), ("--plot", arguments.plot)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise ValueError(f"{option}: expected a file in a folder that exists, got {path}")
+        if path:
+            with _writing(option, path):
+                files.require_writable(path)
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg"):
         raise ValueError(f"--plot: expected a .png or .svg file, got {arguments.plot}")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
-def _why_no_cuda() -> str:
-    if reason := _native.cuda_unavailable_reason():
-        return reason
-    return "" if torch.cuda.is_available() else f"PyTorch {torch.__version__} cannot use CUDA here"
+@contextlib.contextmanager
+def _writing(option: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"{option}: cannot write {path}: {error.strerror}") from None
 
 
 def _device(name: str | None) -> torch.device:
     if name is None:
-        name = "cpu" if _why_no_cuda() else "cuda"
+        name = "cpu" if _native.cuda_unavailable_reason() else "cuda"
     kind, _, index = name.partition(":")
     if name == "cpu":
         return torch.device("cpu")
     if kind != "cuda" or not (index or "0").isdigit():
         raise ValueError(f"--device: expected cpu, cuda or cuda:N, got {name!r}")
-    if reason := _why_no_cuda():
+    if reason := _native.cuda_unavailable_reason():
         raise ValueError(f"--device {name}: {reason}")
     if int(index or 0) >= torch.cuda.device_count():
         raise ValueError(f"--device {name}: this machine has {torch.cuda.device_count()} GPUs")
@@ -96,7 +119,7 @@ def _device(name: str | None) -> torch.device:
 
 
 def _info() -> int:
-    reason = _why_no_cuda()
+    reason = _native.cuda_unavailable_reason()
     facts = {
         "moesaic": moesaic.__version__,
         "library": _native.library_path(),

@@ -1,13 +1,12 @@
-"""The benchmark's cases: their checks, byte counts, baselines and targets."""
+"""The benchmark's cases: their checks, byte counts and baselines."""
 
 import dataclasses
 
 import pytest
 import torch
 
-from moesaic.bench import catalog, report, runner
+from moesaic.bench import catalog, report
 from moesaic.bench.agreement import Mismatch, require_similar
-from moesaic.bench.case import TARGET_GPU, Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour
 from moesaic.bench.families.log_probs import OneRank
 from moesaic.bench.results import Result, Run
 from moesaic.bench.workload import Backward, map_tensors, tensors_in
@@ -79,18 +78,15 @@ def test_fewest_bytes(label, expected):
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
-def test_labels_are_unique_and_neighbours_come_first(device_type):
-    seen = set()
-    for case in cases(device_type):
-        assert case.workload.label not in seen
-        assert not isinstance(case.target, TimesNeighbour) or case.target.neighbour.label in seen
-        seen.add(case.workload.label)
+def test_labels_are_unique_and_every_family_has_a_quick_case(device_type):
+    labels = [case.workload.label for case in cases(device_type)]
+    assert len(set(labels)) == len(labels)
     assert {family for family, case in catalog.all_cases(device_type) if case.quick} == set(catalog.FAMILIES)
 
 
-def test_a_filter_brings_the_neighbour_along():
+def test_a_filter_selects_only_what_matches():
     chosen = catalog.select("cuda", [], ["Mixtral"], quick=False)
-    assert [case.workload.label for case in chosen] == ["route 65536x128 softmax", "route 65536x8 Mixtral"]
+    assert [case.workload.label for case in chosen] == ["route 65536x8 Mixtral"]
 
 
 def test_a_peer_may_round_differently_but_not_compute_something_else():
@@ -101,26 +97,10 @@ def test_a_peer_may_round_differently_but_not_compute_something_else():
             require_similar([other], [expected])
 
 
-NEIGHBOUR = WORKLOADS["mhc_post 40x256"]
-
-
-@pytest.mark.parametrize(
-    ("target", "hardware", "target_us", "met"),
-    [
-        (Microseconds(98), TARGET_GPU, 98, True),
-        (Microseconds(97), TARGET_GPU, 97, False),
-        (Microseconds(97), "another card", 97, None),
-        (TimesFloor(1.5), TARGET_GPU, 150, True),
-        (TimesNeighbour(2, NEIGHBOUR), TARGET_GPU, 60, False),
-        (SpeedUp(4, over=("eager",)), "a CPU", 125, True),
-        (SpeedUp(4), "a CPU", None, None),
-    ],
-)
-def test_verdicts(target, hardware, target_us, met):
-    earlier = Result("mhc_post", NEIGHBOUR.label, us=10, moved_bytes=10**8)
-    result = Result("op", "label", us=100, moved_bytes=3 * 10**8, contenders={"eager": 500})
-    runner._judge(Case(NEIGHBOUR, target), result, Run(hardware, "", 3e6, results=[earlier]))
-    assert (result.target_us, result.met) == (target_us, met)
+def test_extra_memory_is_a_plain_figure():
+    result = Result("op", "a", us=2, moved_bytes=3 * 10**6, extra_bytes=5 << 19)
+    titles, _, row = report.markdown(Run("", "", 3e6), [result]).splitlines()
+    assert titles.endswith("| extra MiB |") and row.endswith("| 2.50 |")
 
 
 def test_markdown_leaves_out_empty_columns():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from .case import Case, TimesNeighbour
+from .case import Case
 from .families import log_probs, losses, mhc, quantization, routing
 
 FAMILIES = {
@@ -27,20 +27,16 @@ def names() -> list[str]:
 
 
 def select(device_type: str, ops: Sequence[str], texts: Sequence[str], quick: bool) -> list[Case]:
-    """The cases that pass every filter, and the neighbours that their targets refer to."""
+    """The cases that pass every filter."""
     if unknown := [op for op in ops if op not in names()]:
         raise ValueError(f"OP: expected any of {', '.join(names())}, got {unknown[0]!r}")
-    chosen = {
-        case.workload
+    chosen = [
+        case
         for family, case in all_cases(device_type)
         if (not ops or family in ops or case.workload.op in ops)
         and (not texts or any(text in case.workload.label for text in texts))
         and (case.quick or not quick)
-    }
+    ]
     if not chosen:
         raise ValueError(f"no {device_type} case passes these filters")
-    cases = [case for _, case in all_cases(device_type)]
-    for case in reversed(cases):
-        if case.workload in chosen and isinstance(case.target, TimesNeighbour):
-            chosen.add(case.target.neighbour)
-    return [case for case in cases if case.workload in chosen]
+    return chosen

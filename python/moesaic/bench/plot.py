@@ -1,11 +1,13 @@
 """The chart of `--plot`: how much longer each contender takes than moesaic."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
+from . import files
 from .report import figure
 from .results import Result, Run
 
@@ -35,4 +37,6 @@ def draw(run: Run, results: Sequence[Result], path: Path) -> None:
     axes.set_title(run.hardware)
     axes.grid(color="0.9")
     chart.legend(loc="outside lower center", ncols=4, frameon=False)
-    chart.savefig(path, dpi=130)
+    image = io.BytesIO()
+    chart.savefig(image, format=path.suffix.removeprefix("."), dpi=130)
+    files.write(path, image.getvalue())

@@ -9,10 +9,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from .case import MIB, Case
+from .case import Case
 from .results import Result, Run
 
-_VERDICTS = {True: "met", False: "MISSED", None: ""}
+_MIB = 1 << 20
 
 
 def follow(run: Run, results: Iterator[Result], cases: Sequence[Case]) -> Iterator[Result]:
@@ -60,26 +60,19 @@ def _cells(run: Run, result: Result) -> dict[str, str]:
     us = result.us
     if us is None:
         return {"case": result.label, "µs": "FAILED"}
-    target, pytorch, peers = result.target_us, result.pytorch_us, result.peers
+    pytorch, peers = result.pytorch_us, result.peers
     best_peer = min(peers, key=peers.__getitem__, default=None)
     return {
         "case": result.label,
         "µs": figure(us),
-        "target": "" if target is None else f"{figure(target)} {_VERDICTS[result.met]}".strip(),
         "GB/s": figure(result.moved_bytes / us / 1e3),
         "/ floor": figure(us / run.floor_us(result)),
         "PyTorch µs": "" if pytorch is None else figure(pytorch),
         "speed-up": "" if pytorch is None else f"{figure(pytorch / us)}x",
         "best peer µs": "" if best_peer is None else f"{figure(peers[best_peer])} {best_peer}",
         "eager µs": "" if result.eager_us is None else figure(result.eager_us),
-        "extra MiB": _memory(result),
+        "extra MiB": "" if result.extra_bytes is None else figure(result.extra_bytes / _MIB),
     }
-
-
-def _memory(result: Result) -> str:
-    if result.extra_bytes is None or result.memory_limit is None:
-        return ""
-    return f"{figure(result.extra_bytes / MIB)} {_VERDICTS[result.memory_met]}"
 
 
 def _grid(run: Run, results: Sequence[Result]) -> list[list[str]]:
@@ -95,11 +88,7 @@ def _table(run: Run) -> Table:
     for index, title in enumerate(titles):
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        texts = [Text(cell) for cell in row]
-        for text in texts:
-            text.highlight_regex(r"\bmet$", "green")
-            text.highlight_regex("MISSED|FAILED", "red")
-        table.add_row(*texts)
+        table.add_row(*(Text(cell, style="red" if cell == "FAILED" else "") for cell in row))
     return table
 
 
@@ -109,11 +98,10 @@ def _line(run: Run, result: Result) -> str:
     cells = _cells(run, result)
     formats = {
         "µs": "{} us",
-        "target": "target {}",
         "/ floor": "{}x floor",
         "speed-up": "{} PyTorch",
         "eager µs": "eager {}",
-        "extra MiB": "MiB {}",
+        "extra MiB": "{} MiB extra",
     }
     parts = [text.format(cells[title]) for title, text in formats.items() if cells[title]]
     parts += [f"{name} {figure(us)}" for name, us in result.peers.items()]
@@ -132,6 +120,4 @@ def _summary(run: Run) -> Iterator[str]:
         yield f"{first}{f' and {len(others)} more' if others else ''}: {failure}"
 
     right = sum(not result.error for result in run.results)
-    verdicts = [met for result in run.results for met in (result.met, result.memory_met) if met is not None]
-    targets = f"; {sum(verdicts)} of {len(verdicts)} targets met" if verdicts else ""
-    yield f"{right} of {len(run.results)} cases agree with the reference{targets}"
+    yield f"{right} of {len(run.results)} cases agree with the reference"

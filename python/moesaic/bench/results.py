@@ -2,15 +2,16 @@
 
 import json
 import platform
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import moesaic
 from moesaic import _native
 
-from . import timing
+from . import files, timing
 from .peers import PEERS
 
 PYTORCH = ("eager", "compiled")
@@ -27,11 +28,14 @@ class Result:
     eager_us: float | None = None
     moved_bytes: int = 0
     extra_bytes: int | None = None
-    memory_limit: int | None = None
-    target_us: float | None = None
-    met: bool | None = None
     contenders: dict[str, float] = field(default_factory=dict)
     contender_errors: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Result":
+        """Other versions may have stored more fields, which are ignored."""
+        known = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in stored.items() if name in known})
 
     @property
     def pytorch_us(self) -> float | None:
@@ -40,12 +44,6 @@ class Result:
     @property
     def peers(self) -> dict[str, float]:
         return {name: us for name, us in self.contenders.items() if name not in PYTORCH}
-
-    @property
-    def memory_met(self) -> bool | None:
-        if self.extra_bytes is None or self.memory_limit is None:
-            return None
-        return self.extra_bytes < self.memory_limit
 
 
 @dataclass
@@ -68,10 +66,10 @@ class Run:
     @classmethod
     def load(cls, path: Path) -> "Run":
         stored = json.loads(path.read_text())
-        return cls(**stored | {"results": [Result(**result) for result in stored["results"]]})
+        return cls(**stored | {"results": [Result.from_json(result) for result in stored["results"]]})
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        files.write(path, f"{json.dumps(asdict(self), indent=1)}\n".encode())
 
     def floor_us(self, result: Result) -> float:
         return result.moved_bytes / self.copy_bytes_per_us

@@ -10,16 +10,7 @@ import torch
 
 from . import timing
 from .agreement import Mismatch, require_similar
-from .case import (
-    TARGET_GPU,
-    TARGET_GPU_BYTES_PER_US,
-    TARGET_SLACK,
-    Case,
-    Microseconds,
-    SpeedUp,
-    TimesFloor,
-    TimesNeighbour,
-)
+from .case import Case
 from .peers import PEERS, Adapter
 from .results import PYTORCH, Result, Run
 from .timing import Call
@@ -47,7 +38,6 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
                 with contextlib.suppress(RuntimeError):
                     torch.cuda.empty_cache()
                 worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            _judge(case, result, run)
             run.results.append(result)
             yield result
 
@@ -55,7 +45,7 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
 def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[str]) -> tuple[Result, bool]:
     """The result, and whether the device still works."""
     workload = case.workload
-    result = Result(workload.op, workload.label, memory_limit=case.memory_limit)
+    result = Result(workload.op, workload.label)
     try:
         timing.enter_device(device)
         torch.manual_seed(0)
@@ -127,30 +117,6 @@ def _time_contender(
     if device.type == "cuda" and timing.eager_us([first], device, seconds=0) > _SLOW_CALL_US:
         return timing.graph_us([first], replays=3)
     return timing.typical_us([first, *filter(None, map(bind, sets[1:]))], device)
-
-
-def _judge(case: Case, result: Result, run: Run) -> None:
-    if result.us is None:
-        return
-    result.target_us = _target_us(case, result, run)
-    if result.target_us is not None and (isinstance(case.target, SpeedUp) or TARGET_GPU in run.hardware):
-        result.met = result.us <= result.target_us * TARGET_SLACK
-
-
-def _target_us(case: Case, result: Result, run: Run) -> float | None:
-    """None if the case has no target, or the time that it is relative to was not measured."""
-    match case.target:
-        case Microseconds(limit):
-            return limit
-        case TimesFloor(factor):
-            return factor * result.moved_bytes / TARGET_GPU_BYTES_PER_US
-        case TimesNeighbour(factor, neighbour):
-            for other in run.results:
-                if other.label == neighbour.label and other.us is not None:
-                    return factor * other.us * result.moved_bytes / other.moved_bytes
-        case SpeedUp(factor, over) if all(name in result.contenders for name in over):
-            return min(result.contenders[name] for name in over) / factor
-    return None
 
 
 def _device_works(device: torch.device) -> bool:

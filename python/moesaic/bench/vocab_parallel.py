@@ -25,8 +25,7 @@ from .families.log_probs import LogProbs, log_probs_by_sort
 from .report import figure
 
 _REPEATS = 3
-# (top_k, top_p): bytes a token that one of eight ranks may send
-_BUDGETS = {(None, 1.0): 64, (50, 1.0): 800, (50, 0.9): 800, (None, 0.9): 1400, (4000, 0.9): 4000}
+_FILTERS = ((None, 1.0), (50, 1.0), (50, 0.9), (None, 0.9), (4000, 0.9))  # (top_k, top_p)
 
 
 @dataclass
@@ -135,11 +134,11 @@ def main() -> None:
     dist.init_process_group("nccl" if on_gpu else "gloo")
     titles = ("collectives", "bytes a token", "ms")
     heading = f"{ranks} {dist.get_backend()} ranks"
-    _print_row(heading, "budget at 8 ranks", *titles, *(f"all-to-all {title}" for title in titles))
-    _print_row("---", *["--:"] * 7)
-    for (top_k, top_p), budget in _BUDGETS.items():
+    _print_row(heading, *titles, *(f"all-to-all {title}" for title in titles))
+    _print_row("---", *["--:"] * 6)
+    for top_k, top_p in _FILTERS:
         workload = LogProbs(tokens, arguments.vocabulary, top_k, top_p)
-        _print_row(workload.shape, budget, *_compare(workload, device))
+        _print_row(workload.shape, *_compare(workload, device))
     dist.destroy_process_group()
 
 

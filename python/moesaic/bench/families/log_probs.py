@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..case import MIB, Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour, no_cliff
+from ..case import Case
 from ..workload import Backward, Function, Inputs, Outputs, Workload, bytes_in
 from ._shards import record_collectives, replay_rank
 
@@ -63,7 +63,7 @@ class OneRank(Workload):
 
     def inputs(self) -> Inputs:
         whole = self.whole.inputs()
-        options = dict(whole)
+        options = whole | {"top_k": self.whole.top_k or 0}  # as the raw op spells no limit
         shards = options.pop("logits").chunk(self.ranks, -1)
         received = record_collectives(shards, **options)
         return options | {"logits": shards[0].contiguous(), "received": received, "whole": whole}
@@ -117,29 +117,25 @@ def _filters(plain: LogProbs) -> tuple[LogProbs, LogProbs, LogProbs, LogProbs]:
 
 def cuda_cases() -> Iterator[Case]:
     plain, top_k, top_p, both = _filters(LogProbs(4096))
-    for workload in (plain, top_k, top_p, both):
-        yield Case(workload, Microseconds(450 if workload == plain else 470), MIB)
+    yield from map(Case, (plain, top_k, top_p, both))
     for workload in (plain, top_k, top_p):
-        yield Case(replace(workload, tokens=16), Microseconds(13), quick=workload == top_p)
+        yield Case(replace(workload, tokens=16), quick=workload == top_p)
     yield Case(replace(top_p, tokens=512), quick=True)
     for workload in (plain, top_p):
         with_entropy = replace(workload, entropy=True)
-        yield Case(with_entropy, TimesNeighbour(1.1, workload), MIB)
-        yield Case(Backward(workload), TimesFloor(1.15), MIB)
-        yield Case(Backward(with_entropy), TimesNeighbour(1.1, Backward(workload)))
-    for workload in _filters(LogProbs(4096, dtype=torch.float32)):
-        yield Case(workload, TimesFloor(2.2), MIB)
+        yield from map(Case, (with_entropy, Backward(workload), Backward(with_entropy)))
+    yield from map(Case, _filters(LogProbs(4096, dtype=torch.float32)))
     for workload in (plain, top_k, top_p, both):
-        yield Case(OneRank(workload), TimesFloor(8 if workload == top_p else 3))
+        yield Case(OneRank(workload))
     for vocabulary in (32000, 50257, 129280, 262144):
         for workload in (plain, top_p):
-            yield no_cliff(replace(workload, vocabulary=vocabulary), workload)
+            yield Case(replace(workload, vocabulary=vocabulary))
 
 
 def cpu_cases() -> Iterator[Case]:
     plain, top_k, top_p, _ = _filters(LogProbs(64))
     yield Case(plain)
     yield Case(top_k)
-    yield Case(top_p, SpeedUp(40, over=("eager",)), quick=True)
+    yield Case(top_p, quick=True)
     yield Case(replace(top_p, entropy=True))
     yield Case(Backward(top_p))

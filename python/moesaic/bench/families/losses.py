@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..case import MIB, Case, Microseconds, SpeedUp
+from ..case import Case
 from ..workload import Backward, Function, Inputs, Workload
 
 _PADDED_SHARE = 1 / 32  # small, since the fewest bytes count the padded rows too
@@ -61,14 +61,14 @@ def balance_loss_by_one_hot(logits: Sequence[Tensor], top_k: int, mask: Tensor) 
 
 
 def cuda_cases() -> Iterator[Case]:
-    loss, limit = BalanceLoss(48, 16384), 10 * MIB
-    yield Case(loss, Microseconds(200), limit, quick=True, also_eager=True)
-    yield Case(Backward(loss, with_forward=True), Microseconds(350), limit, also_eager=True)
-    yield Case(ZLoss(48, 16384), memory_limit=limit, also_eager=True)
+    loss = BalanceLoss(48, 16384)
+    yield Case(loss, quick=True, also_eager=True)
+    yield Case(Backward(loss, with_forward=True), also_eager=True)
+    yield Case(ZLoss(48, 16384), also_eager=True)
 
 
 def cpu_cases() -> Iterator[Case]:
     loss = BalanceLoss(8, 4096)
-    yield Case(loss, SpeedUp(15, over=("eager",)), quick=True)
+    yield Case(loss, quick=True)
     yield Case(Backward(loss, with_forward=True))
     yield Case(ZLoss(8, 4096))

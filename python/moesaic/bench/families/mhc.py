@@ -1,14 +1,15 @@
 """Hyper-connections with four bf16 streams."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
 
 import torch
 
 from moesaic import reference
 
 from ..agreement import require_close
-from ..case import Case, Microseconds, SpeedUp, TimesFloor, TimesNeighbour, no_cliff
+from ..case import Case
 from ..workload import Backward, Inputs, Outputs, Workload, in_float64
 
 STREAMS = 4
@@ -85,42 +86,34 @@ class Head(_Mhc):
         return self._residual() | self._weights(mixes=STREAMS, scales=1)
 
 
-_TUNED_HIDDEN = (4096, 7168)
+_HIDDEN = (4096, 7168)
 _LARGEST = 8192
-_TARGET_US: dict[type[_Mhc], dict[int, tuple[float, float]]] = {
-    PostPre: {1: (7, 8), 16: (9.5, 11.5), 128: (13, 17), 1024: (42, 68), _LARGEST: (280, 470)},
-    Pre: {16: (8.5, 9.5), _LARGEST: (150, 250)},
-    Post: {16: (2.2, 2.7), _LARGEST: (205, 355)},
+_TOKENS: dict[type[_Mhc], tuple[int, ...]] = {
+    PostPre: (1, 16, 128, 1024, _LARGEST),
+    Pre: (16, _LARGEST),
+    Post: (16, _LARGEST),
 }
-
-
-def _memory_limit(workload: _Mhc) -> int | None:
-    residual_bytes = workload.tokens * STREAMS * workload.hidden * 2
-    return residual_bytes // 20 if workload.tokens == _LARGEST else None
+_QUICK = (PostPre(16, 4096), PostPre(1024, 4096))
 
 
 def cuda_cases() -> Iterator[Case]:
-    workload: _Mhc
-    for kind, by_tokens in _TARGET_US.items():
-        for tokens, targets in by_tokens.items():
-            for hidden, target in zip(_TUNED_HIDDEN, targets, strict=True):
-                workload = kind(tokens, hidden)
-                quick = workload in (PostPre(16, 4096), PostPre(1024, 4096))
-                yield Case(workload, Microseconds(target), _memory_limit(workload), quick)
-    for hidden in _TUNED_HIDDEN:
-        workload = Head(_LARGEST, hidden)
-        yield Case(workload, TimesFloor(1.3), _memory_limit(workload))
-        for workload in (PostPre(_LARGEST, hidden), Pre(_LARGEST, hidden), Head(_LARGEST, hidden)):
-            yield Case(replace(workload, norm=True), TimesNeighbour(1.1, workload), _memory_limit(workload))
+    for kind, token_counts in _TOKENS.items():
+        for tokens, hidden in product(token_counts, _HIDDEN):
+            workload = kind(tokens, hidden)
+            yield Case(workload, quick=workload in _QUICK)
+    for hidden in _HIDDEN:
+        yield Case(Head(_LARGEST, hidden))
+        for kind in (PostPre, Pre, Head):
+            yield Case(kind(_LARGEST, hidden, norm=True))
         for kind in (PostPre, Pre, Post, Head):
-            yield Case(Backward(kind(_LARGEST, hidden)), TimesFloor(1.8))
-    yield no_cliff(PostPre(16, 5120), PostPre(16, 4096))
+            yield Case(Backward(kind(_LARGEST, hidden)))
+    yield Case(PostPre(16, 5120))
     for kind in (PostPre, Pre, Post, Head):
-        yield no_cliff(kind(_LARGEST, 5120), kind(_LARGEST, 4096))
+        yield Case(kind(_LARGEST, 5120))
 
 
 def cpu_cases() -> Iterator[Case]:
-    yield Case(PostPre(512, 4096), SpeedUp(4), quick=True)
+    yield Case(PostPre(512, 4096), quick=True)
     for kind in (Pre, Post, Head):
         yield Case(kind(512, 4096))
     yield Case(Backward(PostPre(512, 4096)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..agreement import require_close, require_near_codes
-from ..case import Case, Microseconds, SpeedUp, TimesFloor
+from ..case import Case
 from ..workload import Backward, Inputs, Outputs, Workload, bytes_in
 
 _OPTIONS = {"group_size": 128, "scale_layout": "column"}
@@ -102,20 +102,20 @@ class MaskedSwigluQuantize(SwigluQuantize):
 
 
 def cuda_cases() -> Iterator[Case]:
-    for tokens, target in ((16, 1.26), (1024, 9.6), (8192, 63)):
-        yield Case(Quantize(tokens, 7168), Microseconds(target), quick=tokens == 1024)
-    for tokens, target in ((16, 1.44), (1024, 5.3), (8192, 30.5)):
-        yield Case(SwigluQuantize(tokens, 2048), Microseconds(target), quick=tokens == 8192)
-    for tokens, target in ((256, 3.5), (4096, 17.5)):
+    for tokens in (16, 1024, 8192):
+        yield Case(Quantize(tokens, 7168), quick=tokens == 1024)
+    for tokens in (16, 1024, 8192):
+        yield Case(SwigluQuantize(tokens, 2048), quick=tokens == 8192)
+    for tokens in (256, 4096):
         for load in ("even", "uneven", "one"):
-            yield Case(MaskedSwigluQuantize(tokens, 2048, load), Microseconds(target))
-    yield Case(Swiglu(8192, 2048), TimesFloor(1.2))
-    yield Case(Backward(Swiglu(8192, 2048)), TimesFloor(1.2))
+            yield Case(MaskedSwigluQuantize(tokens, 2048, load))
+    yield Case(Swiglu(8192, 2048))
+    yield Case(Backward(Swiglu(8192, 2048)))
 
 
 def cpu_cases() -> Iterator[Case]:
     yield Case(Quantize(2048, 4096), quick=True)
-    yield Case(SwigluQuantize(2048, 2048), SpeedUp(6), quick=True)
+    yield Case(SwigluQuantize(2048, 2048), quick=True)
     yield Case(MaskedSwigluQuantize(256, 2048, "uneven", experts=8, capacity=256))
     yield Case(Swiglu(2048, 2048))
     yield Case(Backward(Swiglu(2048, 2048)))

@@ -9,7 +9,7 @@ from torch import Tensor
 import moesaic
 
 from ..agreement import Mismatch, require_close
-from ..case import Case, Microseconds, SpeedUp, TimesFloor, no_cliff
+from ..case import Case
 from ..workload import Backward, Function, Inputs, Outputs, Workload, in_float64
 
 _NEAR_TIE_SHARE = 1e-3  # of the tokens, in which fp32 and float64 may rank two experts differently
@@ -144,8 +144,6 @@ class Combine(_Movement):
 _BIASED = Route("bias", 256, 8, biased=True)
 _GROUPED = Route("groups", 256, 8, "sigmoid", biased=True, groups=(4, 8, "top2"))
 _PLAIN = Route("softmax", 128, 8)
-_TOKENS = (16, 8192, 65536)
-_TARGET_US = {_BIASED: (2.0, 8.5, 45), _GROUPED: (2.0, 8.5, 45), _PLAIN: (1.8, 5.5, 27)}
 _MODELS = (
     Route("Mixtral", 8, 2),
     Route("Qwen2-MoE", 60, 4, renormalize=False),
@@ -165,20 +163,18 @@ _MODELS = (
 
 
 def cuda_cases() -> Iterator[Case]:
-    for router, targets in _TARGET_US.items():
-        for tokens, target in zip(_TOKENS, targets, strict=True):
-            quick = router == _BIASED and tokens <= 8192
-            yield Case(replace(router, tokens=tokens), Microseconds(target), quick=quick)
-    for model in _MODELS:
-        yield no_cliff(model, _GROUPED if model.groups else _BIASED if model.biased else _PLAIN)
+    for router in (_BIASED, _GROUPED, _PLAIN):
+        for tokens in (16, 8192, 65536):
+            yield Case(replace(router, tokens=tokens), quick=router == _BIASED and tokens <= 8192)
+    yield from map(Case, _MODELS)
     yield Case(PlanDispatch(8192, 7168))
     for movement in (Dispatch(8192, 7168), Combine(8192, 7168)):
-        yield Case(movement, TimesFloor(1.2))
-        yield Case(Backward(movement), TimesFloor(1.2))
+        yield Case(movement)
+        yield Case(Backward(movement))
 
 
 def cpu_cases() -> Iterator[Case]:
-    yield Case(replace(_BIASED, tokens=8192), SpeedUp(5), quick=True)
+    yield Case(replace(_BIASED, tokens=8192), quick=True)
     for router in (_GROUPED, _PLAIN):
         yield Case(replace(router, tokens=8192))
     yield Case(PlanDispatch(8192, 7168))
