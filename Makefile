@@ -12,7 +12,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/main
-PIP_INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
+PIP_INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-compile
 # Editable, and without a build of its own: one CMake tree serves both the package and the C++ tests.
 INSTALL_PACKAGE := $(PIP_INSTALL) --config-settings=wheel.cmake=false --editable
 CONFIGURE := "$(BIN)/cmake" -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \

@@ -13,6 +13,10 @@ LARGE_TEST_BYTES = 36 << 30
 CACHED_BYTES = 2 << 30  # What a worker may keep between tests, since several share the GPU.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail what skips, unless it is a GPU test")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs over 4 GiB of memory; such tests run one at a time")
     config.addinivalue_line("markers", "slow: compiles, spawns processes or imports transformers")
@@ -26,6 +30,27 @@ def pytest_make_parametrize_id(val):
     if isinstance(val, dict) and not any(isinstance(value, torch.Tensor) for value in val.values()):
         return ",".join(f"{name}={value}" for name, value in val.items()) or "defaults"
     return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_unexpected_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if "cuda" in item.name or hasattr(report, "wasxfail"):
+        return report
+    return fail_unexpected_skip(report, item.config)
+
+
+def fail_unexpected_skip(report, config):
+    """In CI a missing package or tool must not pass for a green run."""
+    if report.skipped and config.getoption("--strict-skips"):
+        path, line, reason = report.longrepr
+        report.outcome, report.longrepr = "failed", f"{path}:{line}: not allowed by --strict-skips. {reason}"
+    return report
 
 
 def skip_without_gpu():
