@@ -1,3 +1,6 @@
+#include <array>
+
+#include "core/call.h"
 #include "moesaic/routing.h"
 #include "support.h"
 
@@ -65,8 +68,45 @@ TEST(Call, RefusesBrokenViews) {
   refused({const_cast<float*>(values), DType::Float32, {}, {1, 4}, {1}});
 }
 
+TEST(Call, RefusesAnOutputThatOverlaps) {
+  const Tensor logits = Tensor::normal(DType::Float32, {5, 7});
+  const Tensor weights(DType::Float32, {5, 2});
+  const Tensor ids(DType::Int32, {5, 2});
+  const View in_logits = View::dense(logits.data<float>() + 20, DType::Float32, {5, 2});
+  const View in_weights = View::dense(weights.view.data, DType::Int32, {5, 2});
+  expect_refused("overlap", [&](const Context& c) { route(c, logits.view, 2, {}, in_logits, ids.view); });
+  expect_refused("overlap",
+                 [&](const Context& c) { route(c, logits.view, 2, {}, weights.view, in_weights); });
+}
+
+// As an operation that calls another does. Returns the three blocks.
+std::array<char*, 3> take_nested_scratch(const Context& context) {
+  Call outer(context, "outer");
+  char* kept = outer.scratch<char>(1000);
+  char* first = Call(context, "first").scratch<char>(3000);
+  char* second = Call(context, "second").scratch<char>(2000);
+  return {kept, first, second};
+}
+
+TEST(Arena, NestedCallsShareOneBufferAndGiveTheirPartBack) {
+  Context context = Context::cpu();
+  const size_t bytes = workspace_bytes(context, take_nested_scratch);
+  EXPECT_GE(bytes, 4000U);
+  EXPECT_LT(bytes, 5000U);
+  std::vector<char> buffer(bytes);
+  context.workspace = {buffer.data(), buffer.size()};
+  const auto [kept, first, second] = take_nested_scratch(context);
+  EXPECT_GE(kept, buffer.data());
+  EXPECT_GE(first, kept + 1000);
+  EXPECT_LE(first + 3000, buffer.data() + bytes);
+  EXPECT_EQ(second, first);
+  context.workspace.bytes = 3500;
+  EXPECT_THROW(take_nested_scratch(context), std::invalid_argument);
+}
+
 TEST(Call, ExplainsABuildWithoutCuda) {
-  if (cuda_unavailable_reason().find("nvcc") == std::string::npos) GTEST_SKIP() << "this build has CUDA";
+  if (cuda_unavailable_reason().find("built without CUDA") == std::string::npos)
+    GTEST_SKIP() << "this build has CUDA";
   const float values[4] = {};
   const View logits = View::dense(values, DType::Float32, {1, 4}, Device::cuda());
   Tensor weights, ids;

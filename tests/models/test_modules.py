@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from support.calls import cotangent
+from support.compare import assert_near, assert_same_bits
+from torch.utils.checkpoint import checkpoint
 
 import moesaic
 from moesaic import reference
@@ -50,6 +53,84 @@ def test_the_bias_survives_casts_of_a_parent(device, cast):
     assert router.weight.element_size() == 2
     torch.testing.assert_close(router.bias, bias.to(device), rtol=0, atol=0)
     assert list(router.state_dict()) == ["weight", "bias"]
+
+
+def test_the_bias_survives_a_cast_of_its_memory(device):
+    """FSDP's `buffer_dtype` casts buffers like this."""
+    router = Router(8, 4, 2, bias=True).to(device)
+    expected = router.bias.normal_().clone()
+    for use in (
+        lambda: router(torch.randn(3, 8, device=device)),
+        router.state_dict,
+        lambda: router.update_bias(0.0),
+    ):
+        router.bias.data = router.bias.to(torch.bfloat16)
+        use()
+        assert_same_bits(router.bias, expected)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_narrow_checkpoint_gives_an_fp32_bias(device, assign):
+    router = Router(8, 4, 2, bias=True, device=device)
+    state = {name: torch.randn_like(value).bfloat16() for name, value in router.state_dict().items()}
+    router.load_state_dict(state, assign=assign)
+    assert_same_bits(router.bias, state["bias"].float())
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_gate_is_not_rounded(device, autocast):
+    router = Router(2, 2, 1, device=device, dtype=torch.float32 if autocast else torch.bfloat16)
+    router.weight.data.copy_(torch.tensor([[2, 0], [2, 2**-8]]))
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        _, ids, logits = router(torch.ones(1, 2, device=device, dtype=torch.bfloat16))
+    assert (ids.tolist(), logits.dtype, logits.tolist()) == ([[1]], torch.float32, [[2, 2 + 2**-8]])
+
+
+def test_the_gate_and_its_gradients_in_every_dtype(device, dtype):
+    router = Router(64, 16, 2, device=device, dtype=dtype)
+    x = torch.randn(3, 9, 64, device=device, dtype=dtype, requires_grad=True)
+    exact = [each.detach().double().requires_grad_() for each in (x, router.weight)]
+    logits, expected = router(x)[2], exact[0] @ exact[1].T
+    assert_near(logits, expected, absolute=1e-5)
+    for each in (logits, expected):
+        each.backward(cotangent(each))
+    for actual, wide in zip((x, router.weight), exact, strict=True):
+        assert_near(actual.grad, wide.grad, absolute=1e-5)
+
+
+def picks_three_and_one(device):
+    router = Router(2, 2, 1, bias=True, device=device)
+    router.weight.data.copy_(torch.eye(2))
+    return router, torch.eye(2, device=device)[[0, 0, 0, 1]].requires_grad_()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_recomputed_forward_is_counted_once(device, reentrant, compiled):
+    router, x = picks_three_and_one(device)
+    module = torch.compile(router, backend="aot_eager", fullgraph=True) if compiled else router
+    checkpoint(lambda x: module(x)[2].exp().exp(), x, use_reentrant=reentrant).sum().backward()
+    assert router.counts.tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_into_a_router_from_meta_gives_zero_counts(device, assign):
+    source, x = picks_three_and_one(device)
+    router = Router(2, 2, 1, bias=True, device="meta")
+    if not assign:
+        router.to_empty(device=device).counts.fill_(77)  # as uninitialised memory may be
+    router.load_state_dict(source.state_dict(), assign=assign)
+    assert router.counts.tolist() == [0, 0]
+    router(x)
+    router.update_bias(0.5)
+    assert router.bias.tolist() == [-0.5, 0.5]
+
+
+@pytest.mark.parametrize("module", [HyperConnection, HyperHead])
+@pytest.mark.parametrize("wrong", [{"streams": 9}, {"streams": 0}, {"hidden_size": 0}, {"hc_eps": -1.0}])
+def test_a_wrong_connection_is_refused_when_it_is_made(module, wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        module(**{"hidden_size": 16} | wrong)
 
 
 def test_router_refusals():

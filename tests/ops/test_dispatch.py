@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.calls import capture, cpu_only, evaluate, gpu_only, in_float64
+from support.calls import capture, evaluate, gpu_only, in_float64
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import distinct_ids, integers, normal, uniform
 from torch.nn import functional
@@ -87,32 +87,28 @@ def test_combine_and_its_gradients_ignore_unused_rows(device, dtype, tokens, top
         )
 
 
-@cpu_only
-@pytest.mark.parametrize("bad", [4, -2, 2**32])
-def test_an_expert_out_of_range_raises(device, bad):
-    with pytest.raises(ValueError, match="ids"):
-        moesaic.plan_dispatch(torch.tensor([[1, bad]]), 4)
+@pytest.mark.parametrize(("tokens", "top_k", "experts"), [shape[:3] for shape in SHAPES])
+def test_dispatch_weights_and_its_gradient(device, dtype, tokens, top_k, experts):
+    weights = uniform(tokens, top_k, device=device).to(dtype)
+    arguments = {"weights": weights, "plan": random_plan(tokens, top_k, experts, device)}
+    results = (evaluate(each.dispatch_weights, arguments, ["weights"]) for each in (moesaic, reference))
+    assert_same_bits(*results)
 
 
-@gpu_only
-@pytest.mark.parametrize("bad", [4, -2, 2**32])
-def test_an_expert_out_of_range_is_dropped(device, bad):
-    plan, dropped = (moesaic.plan_dispatch(torch.tensor([[1, i]], device=device), 4) for i in (bad, -1))
-    assert_same_bits(plan, dropped)
+def test_nan_in_unused_rows_reaches_no_weight(device):
+    weights, plan = uniform(5, 2, device=device).requires_grad_(), random_plan(5, 2, 4, device, align=16)
+    rows = normal(len(plan.picks), 64, device=device).masked_fill_(plan.picks[:, None] < 0, math.nan)
+    activations = moesaic.swiglu(rows, weights=moesaic.dispatch_weights(weights, plan))
+    moesaic.combine(activations, None, plan).sum().backward()
+    expected = reference.combine(reference.swiglu(rows.double()), weights, plan).sum()
+    assert_near(weights.grad, *torch.autograd.grad(expected, weights), absolute=1e-5)
 
 
-def test_a_corrupt_plan_stays_in_bounds(device):
-    plan, x = (
-        moesaic.plan_dispatch(torch.tensor([[0], [1]], device=device), 2),
-        torch.ones(2, 8, device=device),
-    )
-    plan.picks[1] = plan.slots[1, 0] = 2**30
-    for call in (lambda: moesaic.dispatch(x, plan), lambda: moesaic.combine(x, None, plan)):
-        if device == "cpu":
-            with pytest.raises(ValueError, match="plan"):
-                call()
-        else:
-            assert call().tolist() == [[1.0] * 8, [0.0] * 8]
+def test_dispatch_of_fp8_runs_and_its_backward_names_it(device):
+    x = normal(4, 16, device=device, dtype=torch.float8_e4m3fn).requires_grad_()
+    rows = moesaic.dispatch(x, random_plan(4, 2, 4, device))
+    with pytest.raises(ValueError, match="dispatch"):
+        rows.backward(torch.zeros_like(rows))
 
 
 @pytest.mark.parametrize("experts", [1, 8, 257, 4096])
@@ -135,6 +131,14 @@ def test_update_bias_counts_exactly(device, count_dtype, mean):
     assert bias.tolist() == [0.5, 0.0, -0.5]
 
 
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_a_bias_that_would_lose_the_update_is_refused(device, narrow):
+    with pytest.raises(ValueError, match="bias"):
+        moesaic.update_bias(
+            torch.ones(2, device=device, dtype=narrow), torch.tensor([0, 1], device=device), 1e-3
+        )
+
+
 def test_autograd_notices_update_bias(device):
     bias = torch.zeros(2, device=device)
     product = (torch.ones(2, device=device, requires_grad=True) * bias).sum()
@@ -149,6 +153,16 @@ def check_update_bias_over_ranks(group, device):
     moesaic.update_bias(bias, own, 0.25, group=group)
     reference.update_bias(expected, counts.sum(0), 0.25)
     assert_same_bits((bias, own), (expected, counts[group.rank()]))
+
+    first = group.rank() == 0
+    faults = [("counts", own - 60 * first, 0.25)] + [("rate", own, 0.25 + first)] * (group.size() > 1)
+    for name, given, rate in faults:
+        if device == "cpu":
+            with pytest.raises(ValueError, match=name):
+                moesaic.update_bias(bias, given, rate, group=group)
+        else:
+            moesaic.update_bias(spoiled := bias.clone(), given, rate, group=group)
+            assert spoiled.isnan().all(), name
 
 
 @pytest.mark.slow

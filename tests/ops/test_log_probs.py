@@ -23,6 +23,8 @@ FILTERS = [
     {"min_p": 0.05},
     {"top_k": 50, "top_p": 0.8},
     {"top_k": 300, "top_p": 0.97, "min_p": 0.001, "temperature": 0.6},
+    {"top_k": 50, "top_p": 0.8, "order": "joint"},
+    {"top_k": 300, "top_p": 0.4, "min_p": 0.001, "temperature": 0.6, "order": "joint"},
 ]
 EXTREME_FILTERS = [
     {"top_k": 2**31 + 1},
@@ -72,8 +74,9 @@ def test_kept_set_at_real_vocabularies(device, dtype, vocab):
         check_kept_set(rows, ties=TIES[index % 3], **options)
 
 
+@pytest.mark.parametrize("order", ["top_k_first", "joint"])
 @pytest.mark.parametrize("ties", TIES)
-def test_kept_set_with_options_for_each_token(device, dtype, ties):
+def test_kept_set_with_options_for_each_token(device, dtype, ties, order):
     logits = hard_rows(1500, dtype, device).repeat(12, 1)
 
     def drawn(*choices, dtype):
@@ -87,6 +90,7 @@ def test_kept_set_with_options_for_each_token(device, dtype, ties):
             min_p=drawn(0.0, 0.0, 0.01, 0.4, dtype=real),
             temperature=drawn(0.0, 0.5, 1.0, 2.0, dtype=real),
             ties=ties,
+            order=order,
         )
 
 
@@ -209,6 +213,8 @@ BAD_VALUES = [
     {"min_p": [0.0, -0.1]},
     {"min_p": [0.0, math.nan]},
     {"kept": [[1, 2], [1, 10]]},
+    {"kept": [[1, 2, -1], [1, 1, 1]]},
+    {"kept": [[1, 2, 3], [3, 1, 3]]},
 ]
 
 
@@ -249,6 +255,12 @@ def score(logits, target, device, **options):
 def test_top_p_normalises_over_the_kept_set(device):
     logits = [math.log(probability) for probability in (0.5, 0.3, 0.15, 0.05)]
     assert_near(score(logits, 0, device, top_p=0.7), -0.4700, absolute=1e-4)
+
+
+def test_the_joint_order_measures_top_p_on_the_whole_row(device):
+    logits = [math.log(probability) for probability in (0.45, 0.25, 0.2, 0.1)]
+    assert score(logits, 1, device, top_k=2, top_p=0.6) == -math.inf
+    assert_near(score(logits, 1, device, top_k=2, top_p=0.6, order="joint"), -1.0296, absolute=1e-4)
 
 
 def test_a_dropped_target_has_zero_gradient(device):

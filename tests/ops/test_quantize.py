@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support.calls import capture, cpu_only, evaluate, gpu_only, in_float64
+from support.calls import capture, evaluate, gpu_only, in_float64
 from support.compare import assert_codes_agree, assert_near, assert_same_bits
 from support.inputs import integers, normal, uniform
 from torch.nn import functional
@@ -19,6 +19,7 @@ LAYOUTS = ["row", "column", "tma", "packed"]
 CODES = [{"dtype": FP8}, {"dtype": torch.int8}, {"dtype": torch.int8, "rounding": "toward_zero"}]
 RULES = [code | {"pow2": pow2} for code in CODES for pow2 in (False, True)]
 GUARD = 0xA5
+GUARD_WORD = int.from_bytes(bytes([GUARD] * 4), signed=True, byteorder="little")
 
 
 def activations(*shape, device, dtype=torch.bfloat16):
@@ -214,7 +215,17 @@ def test_out_is_written_in_live_rows_and_nowhere_else(device, name, layout, coun
     assert [part.data_ptr() for part in result] == [q.data_ptr(), scales.data_ptr()]
     assert_same_bits(written((q, scales), counts), written(dense, counts))
     q.view(torch.uint8)[live] = GUARD
-    scales.view(torch.int32)[live] = int.from_bytes(bytes([GUARD] * 4), signed=True, byteorder="little")
+    scales.view(torch.int32)[live] = GUARD_WORD
+    for start in range(2 if counts is not None else 1):
+        # The padding between columns is zeroed. What follows the last column may be another tensor's.
+        rows, columns, step = 5 if counts is not None else 10, scales.shape[-1], scales.stride(-1)
+        if layout in ("tma", "packed"):
+            inner = columns if counts is not None and start == 0 else columns - 1
+            padding = scales.as_strided(
+                (inner, step - rows), (step, 1), scales[start].storage_offset() + rows
+            )
+            assert not padding.view(torch.int32).any()
+            padding.view(torch.int32).fill_(GUARD_WORD)
     assert (q_buffer == GUARD).all() and (scale_buffer == GUARD).all()
 
 
@@ -238,11 +249,6 @@ def test_autograd_notices_out(device):
     moesaic.quantize(2 * x, out=(q, scales))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
-
-
-def test_quantized_outputs_never_require_grad(device):
-    x = activations(2, 256, device=device).requires_grad_()
-    assert not any(part.requires_grad for part in (*moesaic.quantize(x), *moesaic.swiglu_quantize(x)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -343,26 +349,19 @@ def test_int8_rounds_to_nearest_even_unless_told_otherwise(device):
     assert moesaic.quantize(x, dtype=torch.int8, rounding="toward_zero")[0][:5].tolist() == [127, 0, 0, 1, 2]
 
 
-MASKED_CALLS = {
-    "quantize": lambda x, counts: moesaic.dequantize(*moesaic.quantize(x, counts=counts), counts=counts),
-    "dequantize": lambda x, counts: moesaic.dequantize(*moesaic.quantize(x), counts=counts),
-    "swiglu": lambda x, counts: moesaic.swiglu(x, counts=counts),
-}
-
-
-@cpu_only
-@pytest.mark.parametrize("name", MASKED_CALLS)
-@pytest.mark.parametrize("bad", [4, -1, 2**32])
-def test_a_count_out_of_range_raises(device, name, bad):
-    with pytest.raises(ValueError, match="counts"):
-        MASKED_CALLS[name](activations(2, 3, 128, device=device), torch.tensor([1, bad]))
-
-
-@gpu_only
-@pytest.mark.parametrize("name", MASKED_CALLS)
-def test_a_count_out_of_range_is_clamped(device, name):
-    x, counts = activations(4, 3, 128, device=device), torch.tensor([4, -1, 2**32, 1], device=device)
-    assert_same_bits(MASKED_CALLS[name](x, counts), MASKED_CALLS[name](x, counts.clamp(0, 3)))
+@pytest.mark.parametrize("counts", [None, [5, 2]])
+@pytest.mark.parametrize("layout", ["tma", "packed"])
+@pytest.mark.parametrize("name", ["quantize", "swiglu_quantize"])
+def test_the_padding_of_scales_is_zero(device, name, layout, counts):
+    """DeepGEMM reads whole groups of four rows, and asserts that each value is a power of two or zero."""
+    x = activations(*([2] if counts else []), 5, 2048, device=device)
+    options = {"scale_layout": layout, "pow2": True, "counts": counts and torch.tensor(counts, device=device)}
+    q, scales = getattr(moesaic, name)(x, **options)
+    for _ in range(2):
+        columns = scales.as_strided((scales.numel() // 5, 8), (8, 1))
+        assert not columns[:, 5:].view(torch.int32).any()
+        columns.fill_(-1)
+        getattr(moesaic, name)(x, out=(q, scales), **options)
 
 
 @gpu_only
@@ -420,6 +419,18 @@ def test_compat(device, flags, options):
         result = compat.per_token_group_quant_8bit(
             x, 64, code["dtype"], fuse_silu_and_mul=fused, masked_m=counts, **flags
         )
+        # SGLang pads the scales of each batch, as we do with counts.
+        if counts is None and flags.get("scale_tma_aligned"):
+            counts = torch.tensor([5, 5], device=device)
         expected = reference.quantize(moesaic.swiglu(x) if fused else x, 64, counts=counts, **code, **options)
         assert_same_layout(result[1], expected[1])
         assert_same_bits(written(result, counts), written(expected, counts))
+
+
+def test_compat_pads_the_scales_of_each_batch(device):
+    x = activations(3, 6, 1024, device=device)
+    q, scales = compat.per_token_group_quant_8bit(
+        x, 128, FP8, column_major_scales=True, scale_tma_aligned=True
+    )
+    assert scales.stride() == (64, 1, 8)
+    assert_same_bits((q, scales), reference.quantize(x))

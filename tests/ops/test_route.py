@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.calls import cpu_only, evaluate, gpu_only, in_float64
+from support.calls import evaluate, in_float64
 from support.compare import assert_near, assert_same_bits
 from support.inputs import distinct_ids, integers, normal, uniform
 
@@ -233,21 +233,6 @@ def test_dropped_groups_lose_to_negative_scores(device):
     weights, ids = moesaic.route(logits, 2, score="sigmoid", bias=bias, num_groups=2, top_groups=1)
     assert ids.tolist() == [0, 1]
     assert_near(weights, [0.5, 0.5], absolute=1e-6)
-
-
-@cpu_only
-@pytest.mark.parametrize("bad", [8, -2, 2**32 + 1])
-def test_an_id_out_of_range_raises(device, bad):
-    with pytest.raises(ValueError, match="ids"):
-        moesaic.route(normal(1, 8, device=device), 2, ids=torch.tensor([[3, bad]]))
-
-
-@gpu_only
-@pytest.mark.parametrize("bad", [8, -2, 2**32 + 1])
-def test_an_id_out_of_range_is_dropped(device, bad):
-    logits = normal(1, 8, device=device)
-    result, dropped = (moesaic.route(logits, 2, ids=torch.tensor([[3, i]], device=device)) for i in (bad, -1))
-    assert_same_bits(result, dropped)
 
 
 @pytest.mark.parametrize("normalize", [True, False])

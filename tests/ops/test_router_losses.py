@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from support.calls import evaluate, in_float64
 from support.compare import assert_near, assert_same_bits, peak
-from support.inputs import integers, normal, uniform
+from support.inputs import distinct_ids, integers, normal, uniform
 
 import moesaic
 from moesaic import compat, reference
@@ -149,6 +149,32 @@ def test_perfect_balance_gives_top_k(device):
     assert_near(moesaic.balance_loss(logits, 3), 3.0, relative=2e-6)
 
 
+def test_given_ids_are_counted_instead_of_the_best_logits(device):
+    logits = torch.tensor([[0.8, 0.2]] * 2, device=device).logit()
+    _, ids = moesaic.route(logits, 1, score="sigmoid", bias=torch.tensor([0.0, 1.0], device=device))
+    assert_near(moesaic.balance_loss(logits, 1, score="sigmoid"), 1.6, relative=5e-6)
+    assert_near(moesaic.balance_loss(logits, 1, score="sigmoid", ids=ids), 0.4, relative=5e-6)
+
+
+@pytest.mark.parametrize("scope", ["pooled", "layer", "sequence"])
+@pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (160, 6), (896, 16), (4096, 64)])
+def test_given_ids_in_every_scope(device, experts, top_k, scope):
+    logits, mask = layers(3, 4, 37, experts, device=device), uniform(4, 37, device=device) < 0.8
+    ids = [distinct_ids(148, top_k, experts, device=device, dropped=0.1).view(4, 37, top_k) for _ in logits]
+    check_loss("balance_loss", logits, top_k=top_k, mask=mask, scope=scope, ids=ids)
+
+
+@pytest.mark.parametrize(("name", "options"), LOSSES)
+def test_a_mask_must_have_the_tokens_shape_unless_one_is_flat(device, name, options):
+    function, logits = getattr(moesaic, name), normal(5, 2, 16, device=device)
+    mask = uniform(5, 2, device=device)
+    with pytest.raises(ValueError, match="mask"):
+        function(logits, mask=mask.T.contiguous(), **options)
+    expected = function(logits, mask=mask, **options)
+    assert_same_bits(function(logits.flatten(0, 1), mask=mask, **options), expected)
+    assert_same_bits(function(logits, mask=mask.flatten(), **options), expected)
+
+
 def test_only_some_layers_may_need_gradients(device):
     frozen, trained = layers(2, 30, 16, device=device)
     _, gradients = evaluate(moesaic.balance_loss, {"logits": [frozen, trained], "top_k": 2}, ["logits"])
@@ -185,11 +211,32 @@ def check_sharded_loss(group, device, name, options, lengths):
     for share in (False, True):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
             (loss,), gradients = evaluate(getattr(moesaic, name), shard | {"share": share}, ["logits"])
-        assert all_reduce.call_count <= 1, f"{all_reduce.call_count} all-reduces"
+        assert all_reduce.call_count == (1 if share else 2), "one in forward, and one of a scalar in backward"
         if share:
             dist.all_reduce(loss, group=group)
         assert_near(loss, exact, relative=5e-6)
-        assert_gradients_near(gradients["logits"], [layer[:, own] for layer in exact_gradients["logits"]])
+        # The gradient is that of the sum of the ranks' results.
+        copies = 1 if share else group.size()
+        expected = [copies * layer[:, own] for layer in exact_gradients["logits"]]
+        assert_gradients_near(gradients["logits"], expected)
+
+
+def check_bad_values_over_ranks(group, device):
+    logits, first = normal(6, 8, device=device), group.rank() == 0
+    bad_mask = torch.full((6,), -1.0 if first else 1.0, device=device)
+    for name, fault in [("top_k", {"top_k": 2 + first}), ("mask", {"top_k": 2, "mask": bad_mask})]:
+        if device == "cpu" and (first or name == "top_k"):
+            with pytest.raises(ValueError, match=name):
+                moesaic.balance_loss(logits, group=group, **fault)
+        else:
+            assert moesaic.balance_loss(logits, group=group, **fault).isnan(), name
+        assert moesaic.balance_loss(logits, 2, group=group).isfinite()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", ["cpu-gloo-2", "cuda-gloo-2"], indirect=True)
+def test_a_fault_of_one_rank_is_loud_and_strands_no_other(ranks):
+    ranks.run(check_bad_values_over_ranks)
 
 
 def check_compat_returns_the_share(group, device):

@@ -26,6 +26,8 @@ FILTERS = [
     {"top_k": 65},
     {"top_k": 900, "top_p": 0.95, "temperature": 0.7},
     {"top_p": 0.9},
+    {"top_k": 50, "top_p": 0.7, "order": "joint"},
+    {"top_k": 900, "top_p": 0.7, "order": "joint"},
     {"min_p": 0.1},
     {"temperature": 0.0},
 ]
@@ -79,7 +81,14 @@ def check_other_options(group, device, dtype):
         "temperature": integers(0, 4, 9, device=device) / 2,
     }
     kept = distinct_ids(9, 40, 1550, device=device, dropped=0.2)
-    for options in ({}, {"top_k": 10}, {"top_p": 0.6}, per_token, {"kept": kept}):
+    for options in (
+        {},
+        {"top_k": 10},
+        {"top_p": 0.6},
+        per_token,
+        per_token | {"order": "joint"},
+        {"kept": kept},
+    ):
         check_shard(group, logits, targets, keep_target=True, **options)
         check_shard(group, logits, targets, uneven_edges(group), entropy="full", **options)
         check_shard(group, logits, targets, vocab_size=1550, **options)  # Some shards are all padding.
@@ -118,6 +127,53 @@ def check_bad_values(group, device):
         with pytest.raises(ValueError, match="min_p"):
             moesaic.log_probs(**arguments, min_p=-1.0)
         assert not moesaic.log_probs(**arguments).isnan().any()
+
+
+def check_ranks_that_disagree(group, device):
+    shard, first = normal(2, 100, device=device), group.rank() == 0
+
+    def per_token(*values):
+        return torch.tensor(values, device=device)
+
+    disagreements = [
+        {"targets": per_token(1, 2 if first else 103)},
+        {"temperature": 1.0 if first else 0.02},
+        {"temperature": per_token(1.0, 1.0 if first else 0.02)},
+        {"min_p": per_token(0.01, 0.01 if first else 0.2)},
+        {"ties": "highest" if first else "lowest"},
+        {"keep_target": first},
+    ]
+    cases = [*itertools.product(disagreements, [{}, {"top_k": 5}, {"top_p": 0.99}])]
+    cases += [
+        ({"kept": per_token([1, 2], [2, 3 if first else 4])}, {}),
+        ({"top_p": 0.9 if first else 0.8}, {}),
+    ]
+    for fault, options in cases:
+        arguments = {"logits": shard, "targets": per_token(1, 2), "group": group, **options}
+        if device == "cpu":
+            with pytest.raises(ValueError, match="all ranks"):
+                moesaic.log_probs(**arguments | fault)
+        else:
+            assert moesaic.log_probs(**arguments | fault)[1].isnan(), f"{fault} with {options}"
+        assert not moesaic.log_probs(**arguments).isnan().any()
+
+
+def check_an_unregistered_group(group, device):
+    """As vLLM builds its groups: torch.distributed does not know it, and it has no name."""
+    store = dist.PrefixStore(f"unregistered {group.size()}", dist.distributed_c10d._get_default_store())
+    own = dist.ProcessGroup(store, group.rank(), group.size())
+    gloo = dist.ProcessGroup.BackendType.GLOO
+    own._set_default_backend(gloo)
+    own._register_backend(
+        torch.device(device), gloo, dist.ProcessGroupGloo(store, group.rank(), group.size())
+    )
+    logits = normal(5, VOCAB, device=device)
+    for options in FILTERS:
+        check_shard(own, logits, ranked_targets(logits), **options)
+    losses = (
+        evaluate(moesaic.z_loss, {"logits": logits, "group": each}, ["logits"]) for each in (own, group)
+    )
+    assert_same_bits(*losses)
 
 
 def check_compat(group, device):
@@ -161,3 +217,13 @@ def test_token_counts_known_ties_and_compat(ranks):
 
 def test_a_bad_value_strands_no_rank(ranks):
     ranks.run(check_bad_values)
+
+
+@pytest.mark.parametrize("ranks", ["cpu-gloo-2", "cpu-gloo-3", "cuda-gloo-2"], indirect=True)
+def test_ranks_that_disagree_are_loud(ranks):
+    ranks.run(check_ranks_that_disagree)
+
+
+@pytest.mark.parametrize("ranks", ["cpu-gloo-2", "cuda-gloo-2"], indirect=True)
+def test_an_unregistered_group_works(ranks):
+    ranks.run(check_an_unregistered_group)

@@ -141,7 +141,10 @@ def test_the_largest_vocabulary_works(device, dtype):
     assert probabilities.tolist() == pytest.approx([0, 1], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", reference.__all__)
+FUNCTIONS = [name for name in moesaic.__all__ if inspect.isfunction(getattr(moesaic, name))]
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in ("patch", "unpatch")])
 def test_every_function_is_in_the_table_and_has_its_reference(name):
     def signature(function, without=()):
         parameters = inspect.signature(function).parameters.values()
@@ -150,3 +153,27 @@ def test_every_function_is_in_the_table_and_has_its_reference(name):
     function = getattr(moesaic, name)
     assert signature(function, without=("group", "vocab_start", "out")) == signature(getattr(reference, name))
     assert any(operation.function is function or operation.name == name for operation in OPERATIONS)
+
+
+@each_operation(is_public)
+def test_sparse_tensors_and_huge_ints(operation):
+    arguments = operation.make(5, torch.float32, "cpu")
+    first = next(iter(tensor_arguments(arguments)))
+    wrong = [(name, "past 64 bits", 2**64) for name, value in arguments.items() if type(value) is int]
+    if operation.name != "update_bias":
+        wrong.append((first, "sparse", map_tensors(torch.Tensor.to_sparse, arguments[first])))
+    assert_all_refused(operation, arguments, wrong)
+
+
+def test_a_function_that_differs_from_its_op_fails_at_import():
+    from moesaic._ops import routing
+
+    def too_few(ids, num_experts):
+        pass
+
+    def too_many(ids, num_experts, align, capacity):
+        pass
+
+    for function, name in [(too_few, "align"), (too_many, "capacity")]:
+        with pytest.raises(ImportError, match=name):
+            routing._plan_dispatch.serves()(function)

@@ -44,7 +44,7 @@ def test_registered_operators_pass_opcheck(device, operation, unpoisoned):
         operation.run(arguments)
     assert recorder.calls
     for operator, args, kwargs in recorder.calls:
-        # Gradients are attached above the operators, so those are checked on detached inputs.
+        # Gradients have tests of their own, against the reference.
         args = map_tensors(torch.detach, args)
         torch.library.opcheck(operator, args, kwargs, test_utils=("test_schema", "test_faketensor"))
 
@@ -61,6 +61,41 @@ def test_one_dynamic_graph_serves_every_token_count(device, operation):
         assert_same_bits(result, operation.run(arguments))
 
 
+VARYING = {
+    "temperature": [0.5 + step / 10 for step in range(12)],
+    "top_p": [0.4 + step / 20 for step in range(12)],
+    "min_p": [0.01 + step / 100 for step in range(12)],
+    "top_k": list(range(2, 14)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", VARYING)
+def test_one_dynamic_graph_serves_every_value_of_a_filter(device, option):
+    def score(logits, targets, value):
+        return moesaic.log_probs(logits, targets, keep_target=True, **{option: value})
+
+    torch.compiler.reset()
+    compiled = torch.compile(score, backend="aot_eager", fullgraph=True, dynamic=True)
+    logits = normal(5, 40, device=device)
+    for step, value in enumerate(VARYING[option]):
+        arguments = {"logits": logits, "targets": logits.argmax(-1), "value": value}
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            result = evaluate(compiled, arguments, ["logits"])
+        assert_same_bits(result, evaluate(score, arguments, ["logits"]))
+
+
+@pytest.mark.slow
+def test_one_dynamic_graph_serves_every_rate(device):
+    torch.compiler.reset()
+    compiled = torch.compile(moesaic.update_bias, backend="aot_eager", fullgraph=True, dynamic=True)
+    bias, counts = torch.zeros(2, device=device), torch.tensor([1, 3], device=device)
+    for step in range(12):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            compiled(bias, counts, 0.25 + step)
+    assert bias.tolist() == [69, -69]
+
+
 def every_family(residual, fn, scale, base):
     hidden, post, comb = moesaic.mhc_pre(residual, fn, scale, base)
     weights, ids = moesaic.route(hidden, 2)
@@ -70,7 +105,7 @@ def every_family(residual, fn, scale, base):
         moesaic.mhc_post(y, residual, post, comb),
         moesaic.balance_loss(hidden, 2) + moesaic.z_loss(hidden),
         moesaic.log_probs(y, ids[:, 0], top_p=0.9, keep_target=True),
-        moesaic.dequantize(*moesaic.quantize(y, 32, scale_layout="tma"), 32),
+        moesaic.dequantize(*moesaic.quantize(y.detach(), 32, scale_layout="tma"), 32),
     )
 
 
@@ -180,7 +215,10 @@ def test_forward_mode_raises(operation):
 
 
 @each_operation(
-    lambda operation: differentiable(operation) and operation.name not in ("dispatch", "dispatch-combine")
+    lambda operation: (
+        differentiable(operation)
+        and operation.name not in ("dispatch", "dispatch_weights", "dispatch-combine")
+    )
 )
 def test_an_input_changed_before_backward_is_noticed(device, operation):
     arguments, leaves = with_gradients(operation, operation.make(13, torch.float32, device))
@@ -202,10 +240,28 @@ def test_a_gradient_that_cannot_be_given_is_refused(device, name):
         getattr(moesaic, name)(logits, **options)
 
 
+@each_operation(differentiable)
+def test_vmap_and_functional_gradients_are_refused(operation):
+    """Under vmap, PyTorch's fallback would run the kernel where autograd cannot see it."""
+    arguments, name = operation.make(13, torch.float32, "cpu"), operation.differentiable[0]
+
+    def first_result(value):
+        return tree_leaves(operation.function(**arguments | {name: value}))[0].sum()
+
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.vmap(first_result)(map_tensors(lambda x: x[None], arguments[name]))
+    with pytest.raises(RuntimeError):
+        torch.func.grad(first_result)(arguments[name])
+
+
 def check_collectives_compile(group, device):
     def losses(logits, targets):
         log_probs = moesaic.log_probs(logits, targets, top_p=0.9, keep_target=True, group=group)
-        return log_probs, moesaic.balance_loss(logits, 2, group=group, share=True)
+        return (
+            log_probs,
+            moesaic.balance_loss(logits, 2, group=group, share=True),
+            moesaic.z_loss(logits, group=group),
+        )
 
     compiled = torch.compile(losses, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (13, 22):

@@ -14,12 +14,13 @@ from .logits import hard_rows
 from .operations import OPERATIONS
 
 BF16 = torch.bfloat16
+DTYPES = (BF16, torch.float16, torch.float32)
 
 
 def table(device):
-    for operation, dtype, tokens in itertools.product(OPERATIONS, (BF16, torch.float32), (1, 67)):
+    for operation, dtype, tokens in itertools.product(OPERATIONS, DTYPES, (1, 67)):
         operation.run(operation.make(tokens, dtype, device))
-    for experts in (8, 16, 60, 128, 160, 256, 384, 512, 768, 1000):
+    for experts in (8, 16, 60, 128, 160, 256, 384, 512, 768, 1000, 2000, 4096):
         logits = normal(37, experts, device=device, dtype=BF16)
         for function in (moesaic.route, moesaic.balance_loss):
             evaluate(function, {"logits": logits, "top_k": 8}, ["logits"])
@@ -35,13 +36,19 @@ def mhc(device):
         extras = ("norm_weight",) if operation != "mhc_pre" else ()
         arguments = mhc_arguments(operation, tokens, 4, 2056, BF16, device, extras)
         evaluate(getattr(moesaic, operation), arguments, arguments)
-    # Enough tiles to go round the ring and the mailboxes.
+    # Enough tiles to go round the pipeline stages and the exchange buffer.
     moesaic.mhc_post_pre(**mhc_arguments("mhc_post_pre", 350, 4, 8192, BF16, device, ("norm_weight",)))
 
 
 def log_probs(device):
-    filters = ({}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 700})
-    for dtype, options in itertools.product((BF16, torch.float32), filters):
+    filters = (
+        {},
+        {"top_k": 50, "top_p": 0.9},
+        {"top_p": 0.9},
+        {"top_k": 700},
+        {"top_k": 50, "top_p": 0.9, "order": "joint"},
+    )
+    for dtype, options in itertools.product(DTYPES, filters):
         logits = hard_rows(16390, dtype, device)
         arguments = {"logits": logits, "targets": logits.argmax(-1), **options}
         evaluate(moesaic.log_probs_and_entropy, arguments, ["logits"])

@@ -46,11 +46,11 @@ def hard_rows(vocab, dtype, device):
     return torch.stack(rows).to(dtype)
 
 
-def _kept_bounds(rows, top_k=None, top_p=1.0, min_p=0.0, ties="highest", **_):
+def _kept_bounds(rows, top_k=None, top_p=1.0, min_p=0.0, ties="highest", order="top_k_first", **_):
     """Tokens that must be kept, and tokens that may be."""
     edge = EDGE * (top_p < 1)
-    narrow = rows.filtered(top_k, top_p - edge, min_p * (1 + 4 * EDGE), ties)
-    wide = rows.filtered(top_k, top_p + edge, min_p * (1 - 4 * EDGE), ties)
+    narrow = rows.filtered(top_k, top_p - edge, min_p * (1 + 4 * EDGE), ties, order)
+    wide = rows.filtered(top_k, top_p + edge, min_p * (1 - 4 * EDGE), ties, order)
     return narrow, wide
 
 

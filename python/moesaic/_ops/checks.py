@@ -61,15 +61,15 @@ def per_token(name: str, value: Any, neutral: float, like: Any) -> tuple[Any, Te
     if torch.compiler.is_compiling():
         return _traced_per_token(name, value, neutral, tensor("the first argument", like))
     if value is None:
-        return neutral, None
+        return float(neutral), None
     # PyTorch lets a 0-d tensor on the CPU go with tensors on any device.
     if isinstance(value, Tensor) and not (_is_host_scalar(value) and not getattr(like, "is_cpu", True)):
         return neutral, value
-    return (integer(name, value) if type(neutral) is int else value), None
+    return (float(integer(name, value)) if type(neutral) is int else value), None
 
 
 def _traced_per_token(name: str, value: Any, neutral: float, like: Tensor) -> tuple[Any, Tensor | None]:
-    """A number that varies between calls goes in as a tensor, since an op's numbers are baked into the graph."""
+    """A number that varies between calls goes in as a tensor, since a graph holds numbers as constants."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     if isinstance(value, Tensor):

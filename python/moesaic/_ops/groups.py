@@ -31,12 +31,6 @@ def resolve(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
-def all_reduce(tensor: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> Tensor:
-    """In place. Unlike `dist.all_reduce`, it needs no default group."""
-    group.allreduce([tensor], op).wait()
-    return tensor
-
-
 def agreed_sum(
     values: Tensor, group: dist.ProcessGroup, settings: dict[str, Any], call: str, poison: float
 ) -> Tensor:
@@ -45,7 +39,8 @@ def agreed_sum(
     A fingerprint of them travels with the values. If they differ, the CPU raises and CUDA gives `poison`.
     """
     fingerprint = zlib.crc32(repr(settings).encode())
-    message = all_reduce(torch.nn.functional.pad(values.flatten(), (0, 1), value=fingerprint), group)
+    message = torch.nn.functional.pad(values.flatten(), (0, 1), value=fingerprint)
+    dist.all_reduce(message, group=group)
     total, agreed = message[:-1].view(values.shape), message[-1] == fingerprint * group.size()
     if not values.is_cpu:
         return total.where(agreed, poison)

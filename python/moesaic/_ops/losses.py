@@ -95,7 +95,8 @@ class _Loss:
     def _backward_over_ranks(self, group: str, share: bool, grad_out_loss: Tensor, **arguments: Any) -> Any:
         # Every rank's copy of the whole loss depends on our logits, while only our own share does.
         if not share:
-            grad_out_loss = groups.all_reduce(grad_out_loss.clone(), groups.resolve(group))
+            grad_out_loss = grad_out_loss.clone()
+            dist.all_reduce(grad_out_loss, group=groups.resolve(group))
         return self._backward.run_with(arguments | {"grad_out_loss": grad_out_loss})
 
 

@@ -112,7 +112,7 @@ class Op:
         return (type(None), *ready), lambda name, value: None if value is None else convert(name, value)
 
     def _explain(self, values: Sequence[Any], error: Exception) -> None:
-        """Raises the error that `error` stands for, if any. The stable ABI does not keep a C++ error's type."""
+        """Raises the error that `error` stands for, if any. The stable ABI loses a C++ error's type."""
         message = str(error)
         if "out of memory" in message and not isinstance(error, torch.OutOfMemoryError):
             raise torch.OutOfMemoryError(message) from None

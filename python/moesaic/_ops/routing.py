@@ -191,7 +191,7 @@ InPlace(_grouped_update_bias, "update_bias")
 def update_bias(
     bias: Tensor, counts: Tensor, rate: float | Tensor, *, group: dist.ProcessGroup | None = None
 ) -> None:
-    """In place on an fp32 bias: `bias += rate * sign(mean count - count)`, with `counts` summed over `group`."""
+    """In place, in fp32: `bias += rate * sign(mean count - count)`, on `counts` summed over `group`."""
     if rate is None:
         raise check.wrong_type("rate", "a number", rate)
     rate, rate_tensor = check.per_token("rate", rate, 0.0, bias)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic._ops import groups
 from moesaic._ops.op import native_op
 
 _STATE_WORDS = 56  # kLogProbsStateWords
@@ -22,11 +21,12 @@ _stage = native_op("log_probs_stage", None)
 
 
 def collective(group: dist.ProcessGroup, kind: str, message: Tensor) -> Tensor:
-    if kind != "gather":
-        return groups.all_reduce(message, group, dist.ReduceOp.MAX if kind == "max" else dist.ReduceOp.SUM)
-    gathered = message.new_empty(group.size() * len(message))
-    group._allgather_base(gathered, message).wait()
-    return gathered
+    if kind == "gather":
+        gathered = message.new_empty(group.size() * len(message))
+        dist.all_gather_into_tensor(gathered, message, group=group)
+        return gathered
+    dist.all_reduce(message, dist.ReduceOp.MAX if kind == "max" else dist.ReduceOp.SUM, group=group)
+    return message
 
 
 def run_stages(arguments: dict[str, Any], exchange: Exchange) -> tuple[Tensor | None, ...]:

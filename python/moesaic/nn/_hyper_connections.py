@@ -57,7 +57,7 @@ class _Projection(nn.Module):
             self.norm_weight.fill_(1)
 
     def _check_options(self, operation: Callable[..., object], **options: Any) -> None:
-        """An empty batch is checked like any other, so a wrong option raises here and not at the first call."""
+        """Runs an empty batch, so that a wrong option raises here and not at the first call."""
         shapes = ((0, self.streams, self.hidden_size), self.fn.shape, self.scale.shape, self.base.shape)
         operation(*(torch.empty(shape, dtype=torch.float32, device="cpu") for shape in shapes), **options)
 

@@ -95,7 +95,7 @@ void update_bias(const Context& context, const View& bias, const View& counts, c
   call.require(bias.shape[0] <= 1 || bias.strides[0] != 0,
                "bias must not be an expanded tensor, got stride 0");
   call.check(counts, "counts", Accepts::Integer, bias.shape);
-  call.check_values(counts, "counts", 0, INT64_MAX / kMaxExperts);
+  call.check_values(counts, "counts", 0, INT64_MAX / larger<int64_t>(bias.shape[0], 1));
   const Setting step = call.setting(rate, "rate", Accepts::Real, {}, 0);
   call.finite_float(call.can_read_values() ? step.at(0) : step.scalar, "rate");
   call.run(UpdateBiasProblem{static_cast<float*>(bias.data), bias.strides[0],

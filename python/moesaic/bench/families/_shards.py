@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from moesaic._ops import vocab_stages
-
+from moesaic._ops.vocab import _log_probs
 
 # The op's arguments for `log_probs` with no options. Each enum's default is its first value.
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["top_k_tensor", "top_p_tensor", "min_p_tensor", "temperature_tensor"]),
     **dict.fromkeys(["kept", "vocab_size", "vocab_start"]),
-    **dict.fromkeys(["top_k", "min_p", "ties", "order", "entropy"], 0),
+    **dict.fromkeys(["top_k", "min_p", "ties", "entropy"], 0),
     **dict.fromkeys(["keep_target", "with_out_entropy", "with_out_saved"], False),
     "top_p": 1.0,
     "temperature": 1.0,
@@ -37,6 +37,7 @@ def replay_rank(
         return results.pop(0)
 
     arguments = _DEFAULTS | {"logits": logits, "targets": targets, "rank": rank, "ranks": ranks} | options
+    arguments["order"] = _log_probs.choices["order"][options.get("order", "top_k_first")]
     result = vocab_stages.run_stages(arguments, exchange)[0]
     assert result is not None
     return result

@@ -1,0 +1,70 @@
+// The CUDA plans, which need no GPU.
+#include <gtest/gtest.h>
+
+#include "ops/mhc/plan.h"
+#include "ops/routing/plan.h"
+#include "ops/vocab/plan.h"
+#include "ops/vocab/problem.h"
+
+namespace moesaic {
+namespace {
+
+constexpr gpu::DeviceInfo kHopper{132, 227 << 10, true, true, true};
+constexpr gpu::DeviceInfo kBlackwell{148, 227 << 10, true, true, false};
+constexpr gpu::DeviceInfo kAda{128, 99 << 10};
+
+using Kernel = MhcForwardPlan::Kernel;
+
+TEST(MhcPlan, TheSplitIgnoresTheTokenCount) {
+  for (const DType dtype : {DType::BFloat16, DType::Float16, DType::Float32}) {
+    for (const int hidden : {72, 2052, 4096, 7168, 16384}) {
+      const MhcForwardPlan one = plan_mhc_forward({dtype, 1, 4, hidden}, 24, kHopper);
+      for (const int64_t tokens : {2, 17, 523, 8192, 1 << 20}) {
+        const MhcForwardPlan many = plan_mhc_forward({dtype, tokens, 4, hidden}, 24, kHopper);
+        EXPECT_EQ(many.slice_width, one.slice_width);
+        EXPECT_EQ(many.kernel == Kernel::Simt, one.kernel == Kernel::Simt);
+      }
+    }
+  }
+}
+
+TEST(MhcPlan, TheSinglePassNeedsSm90aAndAResidentGrid) {
+  const MhcShape shape{DType::BFloat16, 8192, 4, 7168};
+  const MhcForwardPlan plan = plan_mhc_forward(shape, 24, kHopper);
+  EXPECT_EQ(plan.kernel, Kernel::SinglePass);
+  EXPECT_LE(plan.groups * plan.slices, kHopper.multiprocessors);
+  EXPECT_EQ(plan_mhc_forward(shape, 24, kBlackwell).kernel, Kernel::Mma);
+  EXPECT_EQ(plan_mhc_forward(shape, 24, kAda).kernel, Kernel::Mma);
+  gpu::DeviceInfo partition = kHopper;
+  partition.multiprocessors = plan.slices - 1;
+  EXPECT_EQ(plan_mhc_forward(shape, 24, partition).kernel, Kernel::Mma);
+}
+
+TEST(MhcPlan, BackwardFitsTheSharedMemoryAndCoversEveryToken) {
+  for (const int64_t tokens : {1, 63, 8191}) {
+    const MhcShape shape{DType::BFloat16, tokens, 4, 4096};
+    for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
+      const MhcBackwardPlan plan = plan_mhc_backward(shape, device);
+      EXPECT_EQ(plan.tensor_cores, device.shared_bytes > kAda.shared_bytes);
+      EXPECT_GE(plan.chunks * plan.chunk_tokens, tokens);
+      EXPECT_LT((plan.chunks - 1) * plan.chunk_tokens, tokens);
+    }
+  }
+}
+
+TEST(LogProbsPlan, OnlyCardsWithClustersSplitARow) {
+  const Vocabulary vocabulary{.format = {DType::BFloat16}, .tokens = 1, .columns = 151936};
+  EXPECT_GT(plan_log_probs(vocabulary, kHopper).cluster, 1);
+  EXPECT_EQ(plan_log_probs(vocabulary, kAda).cluster, 1);
+}
+
+TEST(RoutePlan, EveryExpertCountFitsInRegisters) {
+  for (int experts = 1; experts <= kMaxExperts; ++experts) {
+    const LaneLayout layout = lane_layout_for(experts);
+    ASSERT_GE(layout.capacity(), experts);
+    ASSERT_LE(layout.per_lane, 32);
+  }
+}
+
+}  // namespace
+}  // namespace moesaic
