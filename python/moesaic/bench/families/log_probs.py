@@ -63,7 +63,7 @@ class OneRank(Workload):
 
     def inputs(self) -> Inputs:
         whole = self.whole.inputs()
-        options = whole | {"top_k": self.whole.top_k or 0}  # as the raw op spells no limit
+        options: Inputs = whole | {"top_k": self.whole.top_k or 0}  # as the raw op spells no limit
         shards = options.pop("logits").chunk(self.ranks, -1)
         received = record_collectives(shards, **options)
         return options | {"logits": shards[0].contiguous(), "received": received, "whole": whole}
