@@ -22,13 +22,21 @@ Library register_ops() {
     declare(library);
   TorchLibraryHandle definitions = nullptr;
   check(abi().aoti_torch_library_init_fragment(kNamespace, "moesaic", 0, &definitions), "open an op library");
-  for (const auto& [signature, function] : library.entries())
-    check(abi().aoti_torch_library_def(definitions, signature->schema().c_str()), "define an op");
+  std::vector<std::pair<std::string, BoxedFunction>> overloads;
+  for (const auto& [signature, function] : library.entries()) {
+    // Tracers see the first, on which Python registers the gradient. Eager calls take the second, which has
+    // no Python kernel in its way.
+    for (const char* overload : {"", ".direct"}) {
+      const std::string& name =
+          overloads.emplace_back(std::string(signature->name()) + overload, function).first;
+      check(abi().aoti_torch_library_def(definitions, (name + signature->schema()).c_str()), "define an op");
+    }
+  }
   for (const char* key : {"CPU", "CUDA"}) {
     TorchLibraryHandle kernels = nullptr;
     check(abi().aoti_torch_library_init_impl(kNamespace, key, "moesaic", 0, &kernels), "open an op library");
-    for (const auto& [signature, function] : library.entries())
-      check(abi().torch_library_impl(kernels, signature->name(), function, kAbiVersion), "register a kernel");
+    for (const auto& [name, function] : overloads)
+      check(abi().torch_library_impl(kernels, name.c_str(), function, kAbiVersion), "register a kernel");
   }
   return library;
 }

@@ -45,7 +45,7 @@ std::string Signature::schema() const {
     }
   }
   if (returns_int_) append(results, "int result");
-  return name_ + ("(" + arguments + ") -> (" + results + ")");
+  return "(" + arguments + ") -> (" + results + ")";
 }
 
 std::string Signature::choices_as_json() const {

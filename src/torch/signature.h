@@ -30,6 +30,7 @@ class Signature {
 
   const char* name() const { return name_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
+  // What follows the name in a schema.
   std::string schema() const;
   // {"score": ["softmax", ...], ...}
   std::string choices_as_json() const;

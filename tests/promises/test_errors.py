@@ -160,6 +160,8 @@ def test_sparse_tensors_and_huge_ints(operation):
     arguments = operation.make(5, torch.float32, "cpu")
     first = next(iter(tensor_arguments(arguments)))
     wrong = [(name, "past 64 bits", 2**64) for name, value in arguments.items() if type(value) is int]
+    if "targets" in arguments:
+        wrong = []  # A top_k past the vocabulary filters nothing.
     if operation.name != "update_bias":
         wrong.append((first, "sparse", map_tensors(torch.Tensor.to_sparse, arguments[first])))
     assert_all_refused(operation, arguments, wrong)

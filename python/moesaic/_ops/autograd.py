@@ -1,78 +1,88 @@
 """What autograd knows of each op: its gradient, that it has none, or that it writes its arguments.
 
 A rule is registered as the op's autograd kernel, so that it survives `torch.export`. An eager call enters it
-directly, which saves a round trip through the dispatcher.
+directly, and only if it has to.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
+from moesaic._ops.entry import make_entry
 from moesaic._ops.op import Op, python_op, registry
 
 
+def _picker(wanted: Sequence[str], names: Sequence[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes the `wanted` ones from values that come in the order of `names`."""
+    indices = [names.index(name) for name in wanted]
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+def _may_be_differentiated(op: Op, names: Iterable[str]) -> str:
+    """The test, as source for the op's entry, of whether autograd may care about these arguments."""
+    tests = {
+        "Tensor": "{0}.requires_grad",
+        "Optional[Tensor]": "({0} is not None and {0}.requires_grad)",
+        "List[Tensor]": "any([each.requires_grad for each in {0}])",
+    }
+    any_requires_grad = " or ".join(tests[op.types[name]].format(name) for name in names) or "False"
+    return f"({any_requires_grad}) and is_grad_enabled() or forward_ad._current_level >= 0"
+
+
+def _refuse_tangents(tensors: Iterable[Tensor | None], public_name: str) -> None:
+    if any(each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise NotImplementedError(f"moesaic.{public_name} has no forward-mode derivative")
+
+
 class _Rule:
-    """Sends a call to `record` if one of `inputs` requires grad. `refused` tensors must not require it."""
+    """Records a call in the graph if one of `inputs` requires grad. `refused` tensors must not require it."""
 
     def __init__(
         self, op: Op, inputs: Sequence[str], refused: Sequence[str], public_name: str | None
     ) -> None:
-        self.op, self.inputs, self.refused = op, inputs, refused
-        self.public_name = public_name or op.name
+        self.op, self.inputs, self.public_name = op, inputs, public_name or op.name
         # The router losses take a list of layers, and are differentiable in nothing else.
-        self.takes_layers = any(op.types[name] == "List[Tensor]" for name in inputs)
-        self._input_indices = [op.names.index(name) for name in inputs]
-        self._refused_indices = [op.names.index(name) for name in refused]
-        watched = self._input_indices + self._refused_indices
-        # With a single index, itemgetter would not give a tuple.
-        self._watched = self._watched_layers if self.takes_layers else itemgetter(*watched, watched[0])
+        self.takes_layers = op.types[inputs[0]] == "List[Tensor]"
+        self._inputs_of = (
+            itemgetter(op.names.index(inputs[0])) if self.takes_layers else _picker(inputs, op.names)
+        )
+        self._refused = [op.names.index(name) for name in refused]
         methods = {"forward": staticmethod(self.forward), "backward": staticmethod(self.backward)}
         self._function: Any = type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        op.call = self.call
-        registry.impl(op.name, self.kernel, "Autograd")
+        # Function.apply spends microseconds on what only torch.func needs, and then calls this.
+        self._record = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
+        op.rule, op.call = self.apply, make_entry(op, _may_be_differentiated(op, [*inputs, *refused]))
+        registry.impl(op.name, lambda *values: self.apply(list(values)), "Autograd")
 
-    def kernel(self, *values: Any) -> Any:
-        return self.call(list(values))
-
-    def call(self, values: list[Any]) -> Any:
+    def apply(self, values: list[Any]) -> Any:
+        tensors = self._inputs_of(values)
         if forward_ad._current_level >= 0:
-            self._refuse_tangents(values)
+            _refuse_tangents([*tensors, *(values[index] for index in self._refused)], self.public_name)
         if torch.is_grad_enabled():
-            for tensor in self._watched(values):
+            for index in self._refused:
+                if values[index] is not None and values[index].requires_grad:
+                    name = self.op.names[index].removesuffix("_tensor")
+                    raise ValueError(
+                        f"{self.public_name}: {name} must not require grad, as it would get none; detach it"
+                    )
+            for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
-                    return self.record(values)
+                    record = self._function.apply if _are_functorch_transforms_active() else self._record
+                    return record(values, *tensors)
         return self.op.run(values)
-
-    def record(self, values: list[Any]) -> Any:
-        for name, index in zip(self.refused, self._refused_indices, strict=True):
-            if values[index] is not None and values[index].requires_grad:
-                raise ValueError(
-                    f"{self.public_name}: {name.removesuffix('_tensor')} must not require grad, "
-                    "since it would get none; detach it"
-                )
-        return self._function.apply(values, *self.input_tensors(values))
-
-    def input_tensors(self, values: list[Any]) -> list[Tensor | None]:
-        tensors = [values[index] for index in self._input_indices]
-        return tensors[0] if self.takes_layers else tensors  # type: ignore[no-any-return]
 
     def forward(self, ctx: Any, values: list[Any], *tensors: Tensor | None) -> Any:
         raise NotImplementedError
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Any:
         raise NotImplementedError
-
-    def _watched_layers(self, values: list[Any]) -> list[Tensor | None]:
-        return [*self.input_tensors(values), *(values[index] for index in self._refused_indices)]
-
-    def _refuse_tangents(self, values: list[Any]) -> None:
-        for tensor in self._watched(values):
-            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
-                raise NotImplementedError(f"moesaic.{self.public_name} has no forward-mode derivative")
 
 
 class Gradient(_Rule):
@@ -96,35 +106,39 @@ class Gradient(_Rule):
         public_name: str | None = None,
     ) -> None:
         super().__init__(op, [name.removeprefix("grad_") for name in backward.results], refused, public_name)
-        self._backward, self._fixed = backward, fixed or {}
-        self._only_for = [(name, 1 + self.inputs.index(user)) for name, user in (only_for or {}).items()]
-        self._known = op.names + op.results
-        self._grad_names = [f"grad_{name}" for name in op.results]
-        self._with_names = [f"with_grad_{name}" for name in self.inputs]
-        given = {*self._fixed, *self._grad_names, *self._with_names}
-        needed = [name for name in backward.names if name not in given]
-        if unknown := set(needed) - set(self._known):
+        fixed, known = fixed or {}, op.names + op.results
+        grads = [f"grad_{name}" for name in op.results]
+        flags = ["", *(f"with_grad_{name}" for name in self.inputs)]  # in the order of ctx.needs_input_grad
+        needed = [name for name in backward.names if name not in (*fixed, *grads, *flags)]
+        if unknown := set(needed) - set(known):
             raise ImportError(f"{backward.name} takes {sorted(unknown)}, which {op.name} does not have")
-        self._saved = [name for name in needed if backward.types[name] in ("Tensor", "Optional[Tensor]")]
-        self._options = [name for name in needed if "Tensor" not in backward.types[name]]
+        saved = [name for name in needed if backward.types[name] in ("Tensor", "Optional[Tensor]")]
+        options = [name for name in needed if "Tensor" not in backward.types[name]]
+        layers = self.inputs if self.takes_layers else []
+
+        self._backward, self._fixed, self._saved_count = backward, tuple(fixed.values()), len(saved)
+        self._saved_of, self._options_of = _picker(saved, known), _picker(options, known)
+        self._arguments_of = _picker(backward.names, [*fixed, *options, *grads, *saved, *layers, *flags])
+        self._only_for = [
+            (known.index(name), 1 + self.inputs.index(user)) for name, user in (only_for or {}).items()
+        ]
         self._with_saved = op.names.index("with_out_saved") if "out_saved" in op.results else None
-        # Zeros stand in for an unused result's gradient, but not for that of integer results.
-        self._materializes = len(set(self._grad_names) & set(backward.names)) > 1
+        # Where several results have gradients, zeros stand in for that of an unused one.
+        self._materializes = len(set(grads) & set(backward.names)) > 1
 
     def forward(self, ctx: Any, values: list[Any], *tensors: Tensor | None) -> Any:
         hides_saved = self._with_saved is not None and not values[self._with_saved]
         if self._with_saved is not None:
             values[self._with_saved] = True
-        returned = self.op.run(values)
-        results = returned if isinstance(returned, tuple) else (returned,)
-        known = dict(zip(self._known, (*values, *results), strict=True))
-        for name, index in self._only_for:
-            if not ctx.needs_input_grad[index]:
-                known[name] = None
+        results = self.op.run(values)
+        known = [*values, *results] if type(results) is tuple else [*values, results]
+        for index, user in self._only_for:
+            if not ctx.needs_input_grad[user]:
+                known[index] = None
         ctx.set_materialize_grads(self._materializes)
-        ctx.options = {name: known[name] for name in self._options}
-        ctx.save_for_backward(*[known[name] for name in self._saved], *(tensors if self.takes_layers else ()))
-        return (*results[:-1], None) if hides_saved else returned
+        ctx.options = self._options_of(known)
+        ctx.save_for_backward(*self._saved_of(known), *(tensors if self.takes_layers else ()))
+        return (*results[:-1], None) if hides_saved else results
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Any:
         if torch.is_grad_enabled():
@@ -134,15 +148,13 @@ class Gradient(_Rule):
         if grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
         saved = ctx.saved_tensors
-        known = self._fixed | ctx.options
-        known.update(zip(self._saved, saved, strict=False))
-        known.update(zip(self._grad_names, grads, strict=True))
-        known.update(zip(self._with_names, ctx.needs_input_grad[1:], strict=False))
         if self.takes_layers:
-            layers = known[self.inputs[0]] = saved[len(self._saved) :]
-            return None, *_split_like(self._backward.run_with(known), layers)
-        results = self._backward.run_with(known)
-        return (None, *results) if isinstance(results, tuple) else (None, results)
+            saved = (*saved[: self._saved_count], saved[self._saved_count :])
+        known = (*self._fixed, *ctx.options, *grads, *saved, *ctx.needs_input_grad)
+        results = self._backward.run(self._arguments_of(known))
+        if self.takes_layers:
+            return None, *_split_like(results, saved[-1])
+        return (None, *results) if type(results) is tuple else (None, results)
 
 
 def _split_like(rows: Tensor, layers: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -203,43 +215,35 @@ class InPlace:
     """
 
     def __init__(
-        self, op: Op, public_name: str, *, shown: dict[str, str] | None = None, refused: Iterable[str] = ()
+        self, op: Op, public_name: str, *, shown: dict[str, str] | None = None, refused: Sequence[str] = ()
     ) -> None:
-        self.op, self.public_name, self._shown = op, public_name, shown or {}
-        self._written = [op.names.index(name) for name in op.written]
-        self._refused = [op.names.index(name) for name in refused]
-        op.call = self.call
+        self.op, self.public_name, self._shown, self._refused = op, public_name, shown or {}, refused
+        unwritable = "{0}.is_neg() or ({0}.is_inference() and not is_inference_mode_enabled())"
+        needs_rule = " or ".join([_may_be_differentiated(op, refused), *map(unwritable.format, op.written)])
+        op.rule, op.call = (
+            self.apply,
+            make_entry(op, needs_rule, f"increment_version([{', '.join(op.written)}])"),
+        )
         for key in ("Autograd", "ADInplaceOrView"):
-            registry.impl(op.name, self.kernel, key)
+            registry.impl(op.name, lambda *values: self.apply(list(values)), key)
 
-    def kernel(self, *values: Any) -> None:
-        self.call(list(values))
-
-    def call(self, values: list[Any]) -> None:
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            for index in self._refused:
-                if values[index] is not None and _is_differentiated(values[index]):
-                    raise ValueError(
-                        self._about(index, "must not require grad when writing in place; detach it")
-                    )
-        written = [values[index] for index in self._written]
-        for index, tensor in zip(self._written, written, strict=True):
-            if tensor.is_neg():
-                raise ValueError(self._about(index, "must not have its negative bit set; call resolve_neg"))
-            if tensor.is_inference() and not torch.is_inference_mode_enabled():
+    def apply(self, values: list[Any]) -> None:
+        given = dict(zip(self.op.names, values, strict=True))
+        if forward_ad._current_level >= 0:
+            _refuse_tangents([given[name] for name in self._refused], self.public_name)
+        for name in self._refused if torch.is_grad_enabled() else ():
+            if given[name] is not None and given[name].requires_grad:
+                raise ValueError(self._about(name, "must not require grad when writing in place; detach it"))
+        for name in self.op.written:
+            if given[name].is_neg():
+                raise ValueError(self._about(name, "must not have its negative bit set; call resolve_neg"))
+            if given[name].is_inference() and not torch.is_inference_mode_enabled():
                 raise RuntimeError(
                     "Inplace update to inference tensor outside InferenceMode is not allowed. "
-                    + self._about(index, "is one; clone it first")
+                    + self._about(name, "is one; clone it first")
                 )
         self.op.run(values)
-        torch._C._increment_version(written)
+        torch.autograd.graph.increment_version([given[name] for name in self.op.written])
 
-    def _about(self, index: int, complaint: str) -> str:
-        name = self.op.names[index]
+    def _about(self, name: str, complaint: str) -> str:
         return f"{self.public_name}: {self._shown.get(name, name)} {complaint}"
-
-
-def _is_differentiated(tensor: Tensor) -> bool:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        return True
-    return tensor.requires_grad and torch.is_grad_enabled()

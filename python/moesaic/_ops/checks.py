@@ -22,7 +22,7 @@ def tensor(name: str, value: Any) -> Tensor:
 def tensors(name: str, value: Any) -> list[Tensor]:
     """One tensor, a sequence of them, or None for none."""
     if isinstance(value, (list, tuple)):
-        return [tensor(name, each) for each in value]
+        return [each if type(each) is Tensor else tensor(name, each) for each in value]
     return [] if value is None else [tensor(name, value)]
 
 
@@ -43,6 +43,8 @@ def number(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     value = _unwrapped(value)
     if not isinstance(value, int) or value not in (0, 1):
         raise wrong_type(name, "True or False", value)
@@ -56,31 +58,30 @@ def choice(options: dict[Any, int], name: str, value: Any) -> int:
     raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
-def per_token(name: str, value: Any, neutral: float, like: Any) -> tuple[Any, Tensor | None]:
+def per_token(name: str, value: Any, neutral: float, like: Tensor) -> tuple[float, Tensor | None]:
     """The (number, tensor) that C++ calls a PerToken. None stands for `neutral`, which has no effect."""
-    if torch.compiler.is_compiling():
-        return _traced_per_token(name, value, neutral, tensor("the first argument", like))
+    compiling = torch.compiler.is_compiling()
     if value is None:
-        return float(neutral), None
-    # PyTorch lets a 0-d tensor on the CPU go with tensors on any device.
-    if isinstance(value, Tensor) and not (_is_host_scalar(value) and not getattr(like, "is_cpu", True)):
-        return neutral, value
-    return (float(integer(name, value)) if type(neutral) is int else value), None
+        return neutral, None
+    if isinstance(value, Tensor):
+        # PyTorch lets a 0-d tensor on the CPU go with tensors on any device.
+        if not _is_host_scalar(value) or like.is_cpu:
+            return neutral, value
+        if compiling:
+            return neutral, value.to(like.device)
+    elif compiling and type(value) in (int, type(neutral)) and _varies(name, value, neutral):
+        # A graph holds an op's numbers as constants, so this one goes in as a tensor.
+        return neutral, like.new_ones(
+            (), dtype=torch.int64 if type(neutral) is int else torch.float64
+        ) * value
+    return (integer if type(neutral) is int else number)(name, value), None
 
 
-def _traced_per_token(name: str, value: Any, neutral: float, like: Tensor) -> tuple[Any, Tensor | None]:
-    """A number that varies between calls goes in as a tensor, since a graph holds numbers as constants."""
+def _varies(name: str, value: float, neutral: float) -> bool:
+    """Whether `value` is symbolic. A filter that is off takes a faster kernel, so it gets its own graph."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    if isinstance(value, Tensor):
-        return neutral, value.to(like.device) if value.dim() == 0 and value.is_cpu else value
-    # A filter that is off takes a faster kernel, which is worth a graph of its own.
-    if value is None or (name in ("top_k", "top_p", "min_p") and value == neutral):
-        return neutral, None
-    whole = type(neutral) is int
-    if type(value) in (int, type(neutral)) and not has_static_value(value):
-        return neutral, like.new_ones((), dtype=torch.int64 if whole else torch.float64) * value
-    return (integer(name, value) if whole else value), None
+    return not has_static_value(value) and (name not in ("top_k", "top_p", "min_p") or value != neutral)
 
 
 def _is_host_scalar(value: Tensor) -> bool:

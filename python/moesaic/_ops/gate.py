@@ -50,7 +50,7 @@ def gate_logits(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` with an fp32 result, also under autocast. Rounded to 16 bits, close logits would tie."""
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         if x.is_cuda and x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16):
-            logits: Tensor = _gate(x=x, weight=weight)
+            logits: Tensor = _gate.call(x=x, weight=weight)
             return logits
         return torch.nn.functional.linear(x.float(), weight.float())
 

@@ -28,7 +28,7 @@ def name_of(group: Any) -> str:
 def resolve(name: str) -> dist.ProcessGroup:
     if (group := _eager_groups.get(name)) is not None:
         return group
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 
 
 def agreed_sum(

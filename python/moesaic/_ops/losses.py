@@ -12,7 +12,7 @@ from torch import Tensor
 from moesaic._ops import checks as check
 from moesaic._ops import groups
 from moesaic._ops.autograd import Gradient
-from moesaic._ops.op import Op, native_op, python_op
+from moesaic._ops.op import native_op, python_op
 
 _Shape = tuple[int, int]
 
@@ -48,7 +48,7 @@ class _Loss:
     def __init__(self, name: str, shape: Callable[..., _Shape], fixed: dict[str, Any]) -> None:
         self.name, self._shape = name, shape
         self.alone = native_op(name, self._layouts)
-        self._statistics = native_op(f"{name}_statistics", None)
+        self._statistics = native_op(f"{name}_statistics", self._statistics_layouts)
         self._backward = native_op(f"{name}_backward", _backward_layouts)
         signature = "({arguments}, str group, bool share) -> {results}"
         self.grouped = python_op(f"grouped_{name}", signature, self._over_ranks, self._layouts, self.alone)
@@ -63,20 +63,24 @@ class _Loss:
         gradient(self.alone, self._backward)
         gradient(self.grouped, grouped_backward)
 
-    def __call__(self, logits: Any, group: Any, share: bool, **options: Any) -> Tensor:
+    def entry(self, logits: Any, group: Any, share: bool) -> Callable[..., tuple[Tensor, None]]:
+        """The function to call, with the loss's own arguments."""
         if logits is None:
             raise check.wrong_type("logits", "a tensor or a sequence of them", logits)
         if isinstance(logits, (list, tuple)) and not logits:
             raise ValueError("logits must hold at least one layer, got none")
-        op: Op = self.alone if group is None else self.grouped
-        name = None if group is None else groups.name_of(group)
-        loss: Tensor = op(
-            logits=logits, group=name, share=check.flag("share", share), with_out_saved=False, **options
-        )[0]
-        return loss
+        if group is None:
+            check.flag("share", share)
+            return self.alone.call
+        return partial(self.grouped.call, group=groups.name_of(group), share=share)
 
     def _layouts(self, **arguments: Any) -> dict[str, Tensor]:
         return _finish_layouts(arguments["logits"][0], self._shape(**arguments))
+
+    def _statistics_layouts(self, **arguments: Any) -> dict[str, Tensor]:
+        return {
+            "out_statistics": arguments["logits"][0].new_empty(self._shape(**arguments), dtype=torch.float64)
+        }
 
     def _over_ranks(self, group: str, share: bool, **arguments: Any) -> Any:
         settings = {name: value for name, value in arguments.items() if type(value) is int}
@@ -87,8 +91,8 @@ class _Loss:
             own = self._statistics.run_with(arguments)
         except ValueError:
             # The other ranks may have seen nothing wrong, and are waiting.
-            if (first := arguments["logits"][0]).dim() > 0:
-                reduce(first.new_full(self._shape(**arguments), math.nan, dtype=torch.float64))
+            if arguments["logits"][0].dim() > 0:
+                reduce(self._statistics_layouts(**arguments)["out_statistics"].fill_(math.nan))
             raise
         return _finish_loss.run_with(arguments | {"total": reduce(own), "own": own if share else None})
 
@@ -126,7 +130,10 @@ def balance_loss(
     """
     if isinstance(ids, (list, tuple)) and not ids:
         raise ValueError("ids must hold a tensor for each layer, got none")
-    return _balance(logits, group, share, top_k=top_k, mask=mask, score=score, scope=scope, ids=ids)
+    call = _balance.entry(logits, group, share)
+    return call(
+        logits=logits, top_k=top_k, mask=mask, score=score, scope=scope, ids=ids, with_out_saved=False
+    )[0]
 
 
 @_z.grouped.serves()
@@ -138,4 +145,4 @@ def z_loss(
     share: bool = False,
 ) -> Tensor:
     """The mean of logsumexp squared over all live rows. The arguments are those of `balance_loss`."""
-    return _z(logits, group, share, mask=mask)
+    return _z.entry(logits, group, share)(logits=logits, mask=mask, with_out_saved=False)[0]

@@ -69,7 +69,7 @@ def mhc_pre(
     weights.
     """
     return_pre = check.flag("return_pre", return_pre)
-    layer_input, post, comb, own_pre, _ = _pre(
+    layer_input, post, comb, own_pre, _ = _pre.call(
         residual=residual,
         fn=fn,
         scale=scale,
@@ -89,7 +89,7 @@ def mhc_pre(
 @_post.serves()
 def mhc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """The next residual: stream j is `post[j] * x + sum over i of comb[i, j] * residual[i]`."""
-    result: Tensor = _post(x=_widened(x, residual), post=post, comb=comb, residual=residual)
+    result: Tensor = _post.call(x=_widened(x, residual), post=post, comb=comb, residual=residual)
     return result
 
 
@@ -113,7 +113,7 @@ def mhc_post_pre(
 ) -> tuple[Tensor, ...]:
     """`mhc_post` then `mhc_pre`, bit for bit, in one pass. Returns (residual, layer_input, post, comb)."""
     return_pre = check.flag("return_pre", return_pre)
-    *results, own_pre, _ = _post_pre(
+    *results, own_pre, _ = _post_pre.call(
         x=_widened(x, residual),
         post=post,
         comb=comb,
@@ -146,7 +146,7 @@ def mhc_head(
     norm_eps: float = 1e-6,
 ) -> Tensor:
     """Collapses the streams after the last layer. `fn` is [n, n*H], `scale` [1] and `base` [n]."""
-    hidden: Tensor = _head(
+    hidden: Tensor = _head.call(
         residual=residual,
         fn=fn,
         scale=scale,

@@ -47,7 +47,7 @@ class _Quantizer:
         if not isinstance(out, (tuple, list)) or len(out) != 2:
             raise check.wrong_type("out", "a pair (q, scales)", out)
         q, scales = check.tensor("out[0]", out[0]), check.tensor("out[1]", out[1])
-        self.writing(out_q=q, out_scales=scales, **arguments)
+        self.writing.call(out_q=q, out_scales=scales, **arguments)
         return q, scales
 
     def _layouts(
@@ -82,7 +82,7 @@ def quantize(
     `counts` [E] and x of shape [E, T, width], only each expert's first rows are read and written. A group
     with NaN or infinity gets a NaN scale and zero codes. It has no gradient, so backward through it raises.
     """
-    call = _quantize.making if out is None else partial(_quantize.write, out)
+    call = _quantize.making.call if out is None else partial(_quantize.write, out)
     return call(
         x=x,
         group_size=group_size,
@@ -92,7 +92,7 @@ def quantize(
         counts=counts,
         eps=eps,
         rounding=rounding,
-    )  # type: ignore[no-any-return]
+    )
 
 
 @_swiglu_quantize.making.serves(own=["out"])
@@ -111,7 +111,7 @@ def swiglu_quantize(
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize(swiglu(x))`, bit for bit, in one pass. Backward through it raises."""
-    call = _swiglu_quantize.making if out is None else partial(_swiglu_quantize.write, out)
+    call = _swiglu_quantize.making.call if out is None else partial(_swiglu_quantize.write, out)
     return call(
         x=x,
         limit=limit,
@@ -123,7 +123,7 @@ def swiglu_quantize(
         counts=counts,
         eps=eps,
         rounding=rounding,
-    )  # type: ignore[no-any-return]
+    )
 
 
 def _swiglu_backward_layouts(x: Tensor, **_: Any) -> dict[str, Tensor]:
@@ -142,7 +142,7 @@ def swiglu(
 
     `limit` first caps gate from above and up on both sides. Rows past `counts` are not read, and give zeros.
     """
-    y: Tensor = _swiglu(x=x, limit=limit, weights=weights, counts=counts)
+    y: Tensor = _swiglu.call(x=x, limit=limit, weights=weights, counts=counts)
     return y
 
 
@@ -164,5 +164,5 @@ def dequantize(
     counts: Tensor | None = None,
 ) -> Tensor:
     """Codes times scales, in any scale layout. Rows past `counts` give zeros. Backward through it raises."""
-    x: Tensor = _dequantize(q=q, scales=scales, group_size=group_size, dtype=dtype, counts=counts)
+    x: Tensor = _dequantize.call(q=q, scales=scales, group_size=group_size, dtype=dtype, counts=counts)
     return x

@@ -68,7 +68,7 @@ def route(
     are weighed instead of selected. A token whose `mask` is zero gets ids -1 and weights 0. Differentiable in
     logits.
     """
-    return _route(  # type: ignore[no-any-return]
+    return _route.call(  # type: ignore[no-any-return]
         logits=logits,
         top_k=top_k,
         score=score,
@@ -96,7 +96,7 @@ _plan_dispatch = native_op("plan_dispatch", _plan_layouts)
 @_plan_dispatch.serves()
 def plan_dispatch(ids: Tensor, num_experts: int, *, align: int = 1) -> DispatchPlan:
     """Sorts the picks in `ids` [..., k] by expert, then token. Experts start at multiples of `align`."""
-    return DispatchPlan(*_plan_dispatch(ids=ids, num_experts=num_experts, align=align))
+    return DispatchPlan(*_plan_dispatch.call(ids=ids, num_experts=num_experts, align=align))
 
 
 def _per_row(like: Tensor, picks: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ Gradient(
 @_dispatch.serves(own=["plan"], fixed=["slots", "picks"])
 def dispatch(x: Tensor, plan: DispatchPlan) -> Tensor:
     """Copies each token of `x` [..., H], of any dtype, to its rows of [R, H]. Unused rows are zero."""
-    rows: Tensor = _dispatch(x=x, slots=_checked(plan).slots, picks=plan.picks)
+    rows: Tensor = _dispatch.call(x=x, slots=_checked(plan).slots, picks=plan.picks)
     return rows
 
 
@@ -144,7 +144,9 @@ Gradient(
 @_dispatch_weights.serves(own=["plan"], fixed=["slots", "picks"])
 def dispatch_weights(weights: Tensor, plan: DispatchPlan) -> Tensor:
     """From `weights` [..., k], the weight of each row [R], as `swiglu` takes it. Unused rows get 0."""
-    row_weights: Tensor = _dispatch_weights(weights=weights, slots=_checked(plan).slots, picks=plan.picks)
+    row_weights: Tensor = _dispatch_weights.call(
+        weights=weights, slots=_checked(plan).slots, picks=plan.picks
+    )
     return row_weights
 
 
@@ -164,7 +166,7 @@ Gradient(_combine, native_op("combine_backward", _combine_backward_layouts), onl
 @_combine.serves(own=["plan"], fixed=["slots", "picks"])
 def combine(rows: Tensor, weights: Tensor | None, plan: DispatchPlan) -> Tensor:
     """Adds up each token's `rows`, times its `weights` if given. Unused rows are never read."""
-    y: Tensor = _combine(rows=rows, weights=weights, slots=_checked(plan).slots, picks=plan.picks)
+    y: Tensor = _combine.call(rows=rows, weights=weights, slots=_checked(plan).slots, picks=plan.picks)
     return y
 
 
@@ -179,7 +181,7 @@ def _update_bias_over_ranks(counts: Tensor, group: str, **arguments: Any) -> Non
     _update_bias.run_with(arguments | {"counts": total})
 
 
-_update_bias = native_op("update_bias", no_results)
+_update_bias = native_op("update_bias", no_results, neutral={"rate": 0.0})
 _grouped_update_bias = python_op(
     "grouped_update_bias", "({arguments}, str group) -> ()", _update_bias_over_ranks, no_results, _update_bias
 )
@@ -194,10 +196,7 @@ def update_bias(
     """In place, in fp32: `bias += rate * sign(mean count - count)`, on `counts` summed over `group`."""
     if rate is None:
         raise check.wrong_type("rate", "a number", rate)
-    rate, rate_tensor = check.per_token("rate", rate, 0.0, bias)
     if group is None:
-        _update_bias(bias=bias, counts=counts, rate=rate, rate_tensor=rate_tensor)
+        _update_bias.call(bias=bias, counts=counts, rate=rate)
     else:
-        _grouped_update_bias(
-            bias=bias, counts=counts, rate=rate, rate_tensor=rate_tensor, group=groups.name_of(group)
-        )
+        _grouped_update_bias.call(bias=bias, counts=counts, rate=rate, group=groups.name_of(group))

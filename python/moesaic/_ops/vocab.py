@@ -1,5 +1,6 @@
 """Log-probabilities of targets under a filtered distribution, on one rank or over a sharded vocabulary."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic._ops import checks as check
 from moesaic._ops import groups, vocab_stages
 from moesaic._ops.autograd import Gradient
 from moesaic._ops.op import native_op, python_op
@@ -24,10 +24,14 @@ def _layouts(logits: Tensor, targets: Tensor, **_: Any) -> dict[str, Tensor]:
 
 
 def _over_ranks(group: str, **arguments: Any) -> tuple[Tensor | None, ...]:
+    if arguments["logits"].is_meta:
+        return tuple(_log_probs.run_with(arguments))
     return vocab_stages.run_stages(arguments, partial(vocab_stages.collective, groups.resolve(group)))
 
 
-_log_probs = native_op("log_probs", _layouts)
+_log_probs = native_op(
+    "log_probs", _layouts, neutral={"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
+)
 # The loop over stages is an op of its own, so that a compiler sees one call whatever the token count.
 _sharded = python_op(
     "sharded_log_probs",
@@ -72,15 +76,13 @@ def log_probs(
     gives -inf, unless `keep_target`. With `group`, each rank holds a run of the vocabulary and gets the same
     bits as one rank would. Differentiable in logits, with the kept set held constant.
     """
-    return _call(
-        logits,
-        targets,
-        top_k,
-        top_p,
-        min_p,
-        temperature,
-        group,
-        vocab_start,
+    return _entry(group, vocab_start)(
+        logits=logits,
+        targets=targets,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        temperature=temperature,
         ties=ties,
         order=order,
         kept=kept,
@@ -89,6 +91,7 @@ def log_probs(
         vocab_size=vocab_size,
         entropy="filtered",
         with_out_entropy=False,
+        with_out_saved=False,
     )[0]
 
 
@@ -112,15 +115,13 @@ def log_probs_and_entropy(
     entropy: str = "filtered",
 ) -> tuple[Tensor, Tensor]:
     """`log_probs`, and the entropy of the "filtered" distribution or of the "full" tempered row."""
-    return _call(
-        logits,
-        targets,
-        top_k,
-        top_p,
-        min_p,
-        temperature,
-        group,
-        vocab_start,
+    return _entry(group, vocab_start)(
+        logits=logits,
+        targets=targets,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        temperature=temperature,
         ties=ties,
         order=order,
         kept=kept,
@@ -129,32 +130,16 @@ def log_probs_and_entropy(
         vocab_size=vocab_size,
         entropy=entropy,
         with_out_entropy=True,
+        with_out_saved=False,
     )[:2]
 
 
-def _call(
-    logits: Tensor,
-    targets: Tensor,
-    top_k: Any,
-    top_p: Any,
-    min_p: Any,
-    temperature: Any,
-    group: Any,
-    vocab_start: int | None,
-    **options: Any,
-) -> tuple[Tensor, Tensor, None]:
-    options["top_k"], options["top_k_tensor"] = check.per_token("top_k", top_k, 0, logits)
-    options["top_p"], options["top_p_tensor"] = check.per_token("top_p", top_p, 1.0, logits)
-    options["min_p"], options["min_p_tensor"] = check.per_token("min_p", min_p, 0.0, logits)
-    options["temperature"], options["temperature_tensor"] = check.per_token(
-        "temperature", temperature, 1.0, logits
-    )
-    op = _log_probs
+def _entry(group: Any, vocab_start: int | None) -> Callable[..., tuple[Tensor, Tensor, None]]:
     if group is not None:
-        op = _sharded
-        options.update(
-            group=groups.name_of(group), rank=group.rank(), ranks=group.size(), vocab_start=vocab_start
+        name = groups.name_of(group)
+        return partial(
+            _sharded.call, group=name, rank=group.rank(), ranks=group.size(), vocab_start=vocab_start
         )
-    elif vocab_start is not None:
+    if vocab_start is not None:
         raise ValueError(f"vocab_start needs a group, got {vocab_start} without one")
-    return op(logits=logits, targets=targets, with_out_saved=False, **options)  # type: ignore[no-any-return]
+    return _log_probs.call

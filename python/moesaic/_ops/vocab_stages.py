@@ -34,7 +34,7 @@ def run_stages(arguments: dict[str, Any], exchange: Exchange) -> tuple[Tensor | 
     targets, chunks, failure = arguments["targets"], [], None
     for first in range(0, max(targets.numel(), 1), _CHUNK_TOKENS):
         shape = (min(_CHUNK_TOKENS, targets.numel() - first), _STATE_WORDS)
-        stage = arguments | {
+        stage: dict[str, Any] = arguments | {
             "index": 0,
             "first_token": first,
             "state": arguments["logits"].new_empty(shape, dtype=torch.int64),

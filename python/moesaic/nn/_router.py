@@ -82,7 +82,7 @@ class Router(nn.Module):
         weights, ids = _ops.route(logits, self.top_k, bias=self.bias, mask=mask, ids=ids, **self.options)
         if self.training:
             self._move_counts(ids.device)
-            count_picks(counts=self.counts, ids=ids)
+            count_picks.call(counts=self.counts, ids=ids)
         return weights, ids, logits
 
     def update_bias(self, rate: float, *, group: distributed.ProcessGroup | None = None) -> None:
@@ -135,11 +135,11 @@ class Router(nn.Module):
         self._move_counts(self.weight.device)
         return self
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, *arguments: Any) -> None:
         self._widen_bias()
         super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *arguments: Any) -> None:
         self._widen_bias()
         super()._load_from_state_dict(*arguments)
         self._exact_bias = None
