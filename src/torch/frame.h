@@ -98,6 +98,7 @@ class Frame {
   std::array<Result, kMaxResults> results_;
   int result_count_ = 0;
   std::string refusal_;
+  const Parameter* first_tensor_ = nullptr;
   int32_t first_dtype_ = -1;  // PyTorch's, for an output of a dtype that the library sees as opaque
   Context context_;
 };

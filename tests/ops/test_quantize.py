@@ -102,8 +102,8 @@ def test_every_layout_and_rule_with_many_rows(device, dtype, group_size):
 @pytest.mark.parametrize("tokens", [1, 127, 8192])
 @pytest.mark.parametrize("hidden", [128, 384, 1664, 7168, 16384])
 def test_model_sizes(device, hidden, tokens):
-    if device == "cpu" and tokens * hidden > 1 << 22:
-        pytest.skip("the reference is slow on the CPU at this size")
+    if device == "cpu":
+        tokens = min(tokens, (1 << 22) // hidden)  # The reference is slow there.
     # In pieces of at most 2^25 elements, to bound the memory of the reference.
     x = activations(tokens, 2 * hidden, device=device)
     plain, fused = moesaic.quantize(x[:, :hidden], scale_layout="column"), moesaic.swiglu_quantize(x)

@@ -62,7 +62,7 @@ def test_the_traffic_benchmark_counts_what_is_sent():
         [cell.strip() for cell in line.split("|")[2:-1]] for line in output.splitlines() if "8x16384" in line
     ]
     assert len(rows) == 5
-    for budget, collectives, sent, _, their_collectives, their_sent, _ in rows:
-        assert int(collectives) >= 1 and 0 < int(sent) <= int(budget)
+    for collectives, sent, _, their_collectives, their_sent, _ in rows:
+        assert int(collectives) >= 1 and 0 < int(sent) < int(their_sent) / 2
         # Half of a bf16 shard, and a score for every other token.
         assert (int(their_collectives), int(their_sent)) == (2, 8192 + 2)

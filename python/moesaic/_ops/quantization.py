@@ -1,6 +1,7 @@
 """Group quantization to fp8 or int8, and SwiGLU."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,12 +44,15 @@ class _Quantizer:
         shown = {"out_q": "out[0]", "out_scales": "out[1]"}
         InPlace(self.writing, name, shown=shown, refused=[*inputs, *shown])
 
-    def write(self, out: Any, **arguments: Any) -> tuple[Tensor, Tensor]:
+    def entry(self, out: Any) -> Callable[..., tuple[Tensor, Tensor] | None]:
+        if out is None:
+            return self.making.call
         if not isinstance(out, (tuple, list)) or len(out) != 2:
             raise check.wrong_type("out", "a pair (q, scales)", out)
-        q, scales = check.tensor("out[0]", out[0]), check.tensor("out[1]", out[1])
-        self.writing.call(out_q=q, out_scales=scales, **arguments)
-        return q, scales
+        q, scales = out
+        if type(q) is not Tensor or type(scales) is not Tensor:
+            q, scales = check.tensor("out[0]", q), check.tensor("out[1]", scales)
+        return partial(self.writing.call, out_q=q, out_scales=scales)
 
     def _layouts(
         self, x: Tensor, group_size: int, dtype: int, scale_layout: int, counts: Tensor | None, **_: Any
@@ -82,8 +86,7 @@ def quantize(
     `counts` [E] and x of shape [E, T, width], only each expert's first rows are read and written. A group
     with NaN or infinity gets a NaN scale and zero codes. It has no gradient, so backward through it raises.
     """
-    call = _quantize.making.call if out is None else partial(_quantize.write, out)
-    return call(
+    results = _quantize.entry(out)(
         x=x,
         group_size=group_size,
         dtype=dtype,
@@ -93,6 +96,7 @@ def quantize(
         eps=eps,
         rounding=rounding,
     )
+    return results or tuple(out)  # type: ignore[arg-type, return-value]
 
 
 @_swiglu_quantize.making.serves(own=["out"])
@@ -111,8 +115,7 @@ def swiglu_quantize(
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize(swiglu(x))`, bit for bit, in one pass. Backward through it raises."""
-    call = _swiglu_quantize.making.call if out is None else partial(_swiglu_quantize.write, out)
-    return call(
+    results = _swiglu_quantize.entry(out)(
         x=x,
         limit=limit,
         weights=weights,
@@ -124,6 +127,7 @@ def swiglu_quantize(
         eps=eps,
         rounding=rounding,
     )
+    return results or tuple(out)  # type: ignore[arg-type, return-value]
 
 
 def _swiglu_backward_layouts(x: Tensor, **_: Any) -> dict[str, Tensor]:
