@@ -22,7 +22,7 @@ from moesaic._ops import (
     update_bias,
     z_loss,
 )
-from moesaic.integrations.transformers import patch
+from moesaic.integrations.transformers import patch, unpatch
 
 __version__ = "0.2.0.dev0"
 
@@ -48,6 +48,7 @@ __all__ = [
     "route",
     "swiglu",
     "swiglu_quantize",
+    "unpatch",
     "update_bias",
     "z_loss",
 ]

@@ -1,143 +1,39 @@
 """`moesaic.patch` on small transformers models, against the same models unpatched."""
 
 import copy
+import gc
 import inspect
-import pickle
-import sys
+import re
+import weakref
 
 import pytest
 import torch
+import transformers
+from tiny_models import (
+    COMMON,
+    CONFIGS,
+    DENSE,
+    KERNELS,
+    SWAPPED,
+    assert_same_outputs,
+    assert_same_step,
+    batch,
+    build,
+    counts,
+    gradients,
+    kernels_of,
+    modeling_file,
+    pair,
+)
 
 import moesaic
 
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
-
-VOCABULARY = 96
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-DENSE = {"intermediate_size": 32, "num_key_value_heads": 2}
-CONFIGS = {
-    "mixtral": {**DENSE, "num_local_experts": 4},
-    "qwen3_moe": {**DENSE, "num_experts": 8, "moe_intermediate_size": 16, "norm_topk_prob": True},
-    "ernie4_5_moe": {
-        **DENSE,
-        "moe_num_experts": 8,
-        "moe_k": 2,
-        "moe_intermediate_size": 16,
-        "moe_layer_start_index": 0,
-    },
-    "deepseek_v3": {
-        **DENSE,
-        "n_routed_experts": 8,
-        "n_group": 4,
-        "topk_group": 2,
-        "moe_intermediate_size": 16,
-        "first_k_dense_replace": 0,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 8,
-    },
-    "deepseek_v4": {
-        "n_routed_experts": 8,
-        "moe_intermediate_size": 16,
-        "mlp_layer_types": ["hash_moe", "moe"],
-        "head_dim": 32,
-        "q_lora_rank": 16,
-        "o_groups": 2,
-        "o_lora_rank": 16,
-    },
-}
-SWAPPED = {
-    "mixtral": {"balance loss": 1, "router": 2},
-    "qwen3_moe": {"balance loss": 1, "router": 2},
-    "ernie4_5_moe": {"balance loss": 1, "router": 2},
-    "deepseek_v3": {"router": 2},
-    "deepseek_v4": {"balance loss": 1, "router": 2, "hyper-connection": 5, "stream mixing": 2},
-}
-OPERATIONS = {
-    "router": {"route"},
-    "balance loss": {"balance_loss"},
-    "hyper-connection": {"mhc_pre", "mhc_post_pre", "mhc_head"},
-    "stream mixing": {"mhc_post"},
-}
 
 
 @pytest.fixture(params=CONFIGS)
 def architecture(request):
     return request.param
-
-
-@pytest.fixture
-def called(monkeypatch):
-    """The names of the operations called so far."""
-    names = set()
-
-    def record(name, operation):
-        return lambda *args, **kwargs: (names.add(name), operation(*args, **kwargs))[1]
-
-    for name in set().union(*OPERATIONS.values()):
-        monkeypatch.setattr(moesaic._ops, name, record(name, getattr(moesaic, name)))
-    return names
-
-
-def build(architecture, device="cpu", **changes):
-    """A model whose gates, biases and hash table, often zero at initialisation, have an effect."""
-    settings = COMMON | CONFIGS[architecture] | changes
-    if "balance loss" in SWAPPED[architecture]:
-        settings = {"output_router_logits": True, "router_aux_loss_coef": 0.1} | settings
-    config = transformers.AutoConfig.for_model(architecture, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    for name, tensor in model.state_dict().items():
-        if name.endswith(("e_score_correction_bias", "hc.base", "hc_base")):
-            tensor.normal_(std=0.05)
-        if name.endswith("gate.weight"):
-            tensor.normal_(std=0.2)
-        if name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(VOCABULARY, config.n_routed_experts).topk(2).indices)
-    return model.to(device)
-
-
-def pair(architecture, device="cpu", **changes):
-    """(unpatched, patched) with equal weights."""
-    plain = build(architecture, device, **changes)
-    patched = copy.deepcopy(plain)
-    moesaic.patch(patched)
-    return plain, patched
-
-
-def batch(device="cpu"):
-    """Arithmetic progressions, which a small model can learn, with the first row padded."""
-    tokens = (torch.randint(VOCABULARY, (4, 1)) + 3 * torch.arange(12)) % (VOCABULARY - 1) + 1
-    mask = torch.ones_like(tokens)
-    mask[0, 8:] = 0
-    inputs = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
-    return {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-def gradients(model):
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def assert_same_step(plain, patched, inputs):
-    expected, actual = plain(**inputs), patched(**inputs)
-    assert actual.keys() == expected.keys()
-    for name in {"logits", "loss", "aux_loss", "router_logits"} & expected.keys():
-        torch.testing.assert_close(actual[name], expected[name], rtol=1e-4, atol=2e-5)
-    expected.loss.backward()
-    actual.loss.backward()
-    torch.testing.assert_close(gradients(patched), gradients(plain), rtol=1e-3, atol=1e-5)
 
 
 def test_logits_loss_and_gradients_match(architecture, device):
@@ -157,11 +53,30 @@ def test_the_config_is_followed(name, changes):
     assert_same_step(*pair(name, **changes), batch())
 
 
-def test_gradient_checkpointing(architecture, device):
-    models = pair(architecture, device, use_cache=False)
+@pytest.mark.parametrize(("norm_min", "logit_scale"), [(0.9, 1), (1e-12, 30)])
+def test_ernie_weights_fall_short_below_moe_norm_min(norm_min, logit_scale, device):
+    """The default floor matters too, when the bias picks experts that the gate all but rules out."""
+    models = pair("ernie4_5_moe", device, moe_norm_min=norm_min)
+    hidden_states, weights = logit_scale * torch.randn(64, 32, device=device), []
     for model in models:
-        model.gradient_checkpointing_enable()
-    assert_same_step(*models, batch(device))
+        router = model.model.layers[0].mlp.gate
+        router.moe_statics.e_score_correction_bias[0, :2] += torch.tensor([3.0, 2.0], device=device)
+        weights.append(router(hidden_states)[1])
+    expected, actual = weights
+    assert (expected.sum(-1) < 0.5).any()
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_recomputes_each_layer(architecture, device, reentrant):
+    plain, patched = pair(architecture, device, use_cache=False)
+    runs = []
+    for model in (plain, patched):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for index, layer in enumerate(patched.model.layers):
+        layer.self_attn.register_forward_pre_hook(lambda *_, index=index: runs.append(index))
+    assert_same_step(plain, patched, batch(device))
+    assert runs == [0, 1, 1, 0]
 
 
 def test_follows_the_loss_curve_for_50_steps(architecture, device):
@@ -204,106 +119,171 @@ def test_generate(architecture, device):
         model.generate(prompt, max_new_tokens=6, do_sample=False) for model in (plain, patched)
     )
     assert torch.equal(actual, expected)
-    assert inspect.signature(patched.forward) == inspect.signature(plain.forward)
 
 
-def test_a_checkpoint_saved_patched_loads_unpatched(architecture, tmp_path, called):
+def test_names_and_signatures_stay(architecture):
+    plain, patched = pair(architecture)
+    assert repr(patched) == repr(plain)
+    for ours, theirs in zip(patched.modules(), plain.modules(), strict=True):
+        assert isinstance(ours, type(theirs)) and str(type(ours)) == str(type(theirs))
+        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+        assert inspect.signature(type(ours).forward) == inspect.signature(type(theirs).forward)
+
+
+def test_a_decoder_layer_takes_its_arguments_by_position():
+    plain, patched = pair("deepseek_v4")
+    calls = []
+    plain.model.layers[0].register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    plain(**batch(), use_cache=False)
+    ((args, kwargs),) = calls
+    call = inspect.signature(plain.model.layers[0].forward).bind(*args, **kwargs)
+    call.apply_defaults()
+    kwargs = {name: value for name, value in call.kwargs.items() if value is not None or name in kwargs}
+    expected, actual = (model.model.layers[0](*call.args, **kwargs) for model in (plain, patched))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+    with pytest.raises(TypeError, match="hidden_states"):
+        patched.model.layers[0](*args, hidden_states=args[0])
+
+
+def test_a_checkpoint_saved_patched_loads_unpatched(architecture, tmp_path):
     plain, patched = pair(architecture)
     patched.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
+    assert loaded.config.architectures == [type(plain).__name__]
     torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
     inputs = batch()
     torch.testing.assert_close(loaded(**inputs).logits, plain(**inputs).logits)
-    assert not called
+    assert not kernels_of(loaded, inputs)
 
 
-def test_the_report_tells_what_runs_and_undoes_it(architecture, called):
-    model, inputs = build(architecture), batch()
-    before, parameters = model(**inputs).loss, list(model.parameters())
+@pytest.mark.parametrize("way", ["undo", "unpatch"])
+def test_the_report_tells_what_runs_until_it_is_restored(architecture, device, way):
+    model, inputs = build(architecture, device), batch(device)
+    expected, parameters = model(**inputs), list(model.parameters())
+    layout = [(type(module), set(vars(module))) for module in model.modules()]
     report = moesaic.patch(model)
-    assert {kind: len(names) for kind, names in report.swapped.items()} == SWAPPED[architecture]
+    assert counts(report) == SWAPPED[architecture]
+    assert (report.skipped, report.reasons) == ([], {})
     assert "router x 2" in str(report)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    model(**inputs)
-    assert called == set().union(*(OPERATIONS[kind] for kind in report.swapped))
+    assert kernels_of(model, inputs) == KERNELS[architecture]
 
+    for _ in range(2):
+        report.undo() if way == "undo" else moesaic.unpatch(model)
+    assert_same_outputs(model(**inputs), expected)
+    assert not kernels_of(model, inputs)
+    assert [(type(module), set(vars(module))) for module in model.modules()] == layout
+
+
+def test_an_old_report_leaves_a_later_patch_alone():
+    model = build("mixtral")
+    report = moesaic.patch(model)
+    moesaic.unpatch(model)
+    moesaic.patch(model)
     report.undo()
+    assert kernels_of(model, batch()) == KERNELS["mixtral"]
+
+
+def test_undo_outlives_the_wrapper_that_was_patched():
+    model = build("mixtral")
+    report = moesaic.patch(torch.nn.Sequential(model))
+    assert report.swapped["balance loss"] == ["0"]
     report.undo()
-    called.clear()
-    assert torch.equal(model(**inputs).loss, before)
-    assert not called
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not kernels_of(model, batch())
 
 
-def test_other_models_are_untouched(architecture, called):
-    plain = build(architecture)
-    modeling = vars(sys.modules[type(plain).__module__])
-    before = dict(modeling)
-    patched = copy.deepcopy(plain)
-    moesaic.patch(patched)
-    patched(**batch())
-    called.clear()
-    plain(**batch())
-    assert not called
-    assert all(modeling[name] is value for name, value in before.items())
+def test_other_models_are_untouched_even_if_they_share_the_config(architecture):
+    model = build(architecture)
+    plain = type(model)(model.config)
+    namespaces = [vars(modeling_file(model)), vars(model.config), *(vars(type(m)) for m in model.modules())]
+    before = [dict(namespace) for namespace in namespaces]
+    moesaic.patch(model)
+    model(**batch())
+    for other in (plain, type(model)(model.config)):
+        assert not kernels_of(other, batch())
+    for namespace, earlier in zip(namespaces, before, strict=True):
+        assert all(namespace[name] is value for name, value in earlier.items())
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_is_patched_and_uses_its_own_weights(duplicate, called):
-    plain, patched = pair("deepseek_v4")
-    twin = duplicate(patched)
+def test_a_deep_copy_is_patched_and_uses_its_own_weights(architecture):
+    plain, patched = pair(architecture)
+    twin = copy.deepcopy(patched)
     for parameter in patched.parameters():
         parameter.detach().zero_()
     assert_same_step(plain, twin, batch())
-    assert "balance_loss" in called
+    moesaic.unpatch(patched)
+    assert kernels_of(twin, batch()) == KERNELS[architecture]
+    moesaic.unpatch(twin)
+    assert not kernels_of(twin, batch())
 
 
-def test_compiles_as_one_graph_with_our_operations():
-    plain, patched = pair("mixtral")
-    patched.set_experts_implementation("batched_mm")
-    patched.model(batch()["input_ids"])  # transformers installs its output hooks under a lock, once
-    code = []
+def test_a_deleted_model_is_freed_at_once(architecture, device):
+    model = build(architecture, device)
+    model(**batch(device))  # Imports on first use can leave garbage that refers to the caller's frames.
+    gc.collect()
+    gc.disable()
+    try:
+        report = moesaic.patch(model)
+        model(**batch(device)).loss.backward()
+        references = [weakref.ref(part) for part in (*model.modules(), *model.parameters())]
+        del model
+        assert [reference() for reference in references if reference() is not None] == []
+    finally:
+        gc.enable()
+    report.undo()
 
-    def record(graph, inputs):
-        code.append(graph.print_readable(print_output=False))
+
+def replicate(module, weights):
+    """What `nn.DataParallel` makes for another device, here with the parameters of the module `weights`."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = None if child is None else replicate(child, weights._modules[name])
+    for name, parameter in weights._parameters.items():
+        setattr(replica, name, None if parameter is None else parameter.clone())
+    return replica
+
+
+def test_data_parallel_replicas_use_their_own_weights(architecture, device):
+    plain, patched = pair(architecture, device)
+    for parameter in patched.parameters():
+        parameter.detach().zero_()
+    replica, inputs = replicate(patched, weights=plain), batch(device)
+    assert_same_outputs(replica(**inputs), plain(**inputs))
+    assert kernels_of(replica, inputs) == KERNELS[architecture]
+
+
+def compiled_graphs(graphs):
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
         return graph.forward
 
-    inputs = batch()
-    torch.testing.assert_close(
-        torch.compile(patched, backend=record, fullgraph=True)(**inputs).loss, plain(**inputs).loss
-    )
-    assert "_moesaic.route" in code[0] and "_moesaic.loss" in code[0]
+    torch.compiler.reset()
+    return {"backend": backend, "fullgraph": True}
 
 
-def test_tuple_outputs():
-    plain, patched = pair("mixtral")
-    inputs = batch()
-    expected, actual = (model(**inputs, return_dict=False, use_cache=False) for model in (plain, patched))
-    assert isinstance(actual, tuple)
-    torch.testing.assert_close(actual, expected)
+@pytest.mark.parametrize("name", ["mixtral", "ernie4_5_moe", "deepseek_v4"])
+def test_compiles_as_one_graph_with_our_operations(name):
+    plain, patched = pair(name, use_cache=False)
+    patched.set_experts_implementation("batched_mm")
+    inputs, graphs = batch(), []
+    patched(**inputs)  # transformers installs its output hooks under a lock, once
+    compiled = torch.compile(patched, **compiled_graphs(graphs))
+    assert_same_outputs(compiled(**inputs), plain(**inputs))
+    (graph,) = graphs
+    for family in KERNELS[name]:
+        assert re.search(rf"_moesaic\.\w*{family}", graph)
 
 
-def test_weights_offloaded_by_accelerate(called):
-    accelerate = pytest.importorskip("accelerate")
-    model, inputs = build("deepseek_v4").eval(), batch()
-    expected = model(**inputs).loss
-    accelerate.cpu_offload(model, torch.device("cpu"))
-    report = moesaic.patch(model)
-    torch.testing.assert_close(model(**inputs).loss, expected)
-    assert called == set().union(*OPERATIONS.values())
-    report.undo()
-    called.clear()
-    torch.testing.assert_close(model(**inputs).loss, expected)
-    assert not called
-
-
-def test_a_forward_replaced_by_others_is_skipped():
-    plain = build("deepseek_v4")
-    patched = copy.deepcopy(plain)
-    connection = patched.model.layers[0].ffn_hc
-    connection.forward = lambda streams: type(connection).forward(connection, streams)
-    assert moesaic.patch(patched).skipped == ["model.layers.0", "model.layers.0.ffn_hc"]
-    assert_same_step(plain, patched, batch())
+def test_compiled_modules_share_a_graph_and_notice_unpatch():
+    model, graphs = pair("mixtral")[1], []
+    options, hidden_states = compiled_graphs(graphs), torch.randn(5, 32)
+    routers = [torch.compile(layer.mlp.gate, **options) for layer in model.model.layers]
+    for router in routers:
+        router(hidden_states)
+    assert ["_moesaic" in graph for graph in graphs] == [True]
+    moesaic.unpatch(model)
+    torch.compile(model.model.layers[0].mlp.gate, **options)(hidden_states)
+    assert ["_moesaic" in graph for graph in graphs] == [True, False]
 
 
 def test_refusals():
@@ -312,5 +292,6 @@ def test_refusals():
         moesaic.patch(dense)
     with pytest.raises(ValueError, match="already patched"):
         moesaic.patch(pair("mixtral")[1])
-    with pytest.raises(TypeError, match="model"):
-        moesaic.patch("mixtral")
+    for function in (moesaic.patch, moesaic.unpatch):
+        with pytest.raises(TypeError, match="model"):
+            function("mixtral")

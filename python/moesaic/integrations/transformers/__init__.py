@@ -1,5 +1,6 @@
 """`moesaic.patch` for Hugging Face transformers."""
 
-from ._patch import PatchReport, patch
+from . import _old_pickles  # noqa: F401 (importing it registers the names that those pickles use)
+from ._patching import PatchReport, patch, unpatch
 
-__all__ = ["PatchReport", "patch"]
+__all__ = ["PatchReport", "patch", "unpatch"]

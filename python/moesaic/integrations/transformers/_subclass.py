@@ -1,0 +1,111 @@
+"""Swaps a module by giving it a generated subclass of its class, with the same name.
+
+A `forward` stored on the instance would have to be bound to it: a reference cycle, which replicas would
+share. A subclass has a real method, and transformers wraps it for checkpointing as it does the original.
+"""
+
+import functools
+import inspect
+import warnings
+from typing import Any
+
+from torch.nn.utils import parametrize
+
+from ._check import CannotSwap, checked_swap
+from ._models import check_version
+from ._replacement import Forward, Module
+from ._swap import SWAP_ATTRIBUTE, UNCHECKED, Swap
+from ._wrappers import ACCELERATE_SLOT, holds_class_forward
+
+
+class _Generated:
+    """The first base of every generated class. An instance without a `Swap` runs the original `forward`."""
+
+    _moesaic_base: type
+    _moesaic_forward: Forward
+
+    def __reduce_ex__(self: Module, protocol: Any) -> tuple[Any, ...]:
+        """Pickle finds a class by its name, which here leads to the base."""
+        return new_module, (vars(type(self)).get("_moesaic_base", type(self)),), self.__getstate__()
+
+    def __setstate__(self: Module, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if vars(self).get(SWAP_ATTRIBUTE) == UNCHECKED:
+            check_unpickled(self)
+
+
+def check_unpickled(module: Module) -> None:
+    """Loading a pickle gives no report, so a module that cannot be swapped here is named in a warning."""
+    check_version()
+    try:
+        install(module, checked_swap(module, base_class(module)), type(module))
+    except CannotSwap as reason:
+        remove(module)
+        warnings.warn(f"moesaic loaded a {type(module).__name__} unpatched: {reason}", stacklevel=1)
+
+
+def new_module(base: type) -> Module:
+    """An empty instance, for pickle to fill. Stored pickles name this function, so it cannot move."""
+    return object.__new__(generated_class(base))
+
+
+def base_class(module: Module) -> type:
+    """The class whose `forward` the module runs when it is not swapped."""
+    return getattr(type(module), "_moesaic_base", type(module))
+
+
+def class_for(module: Module) -> Any:
+    """The class that the module needs in order to be swapped."""
+    cls = type(module)
+    if parametrize.is_parametrized(module) and not issubclass(cls, _Generated):
+        # PyTorch edits that class and later strips it off, so it has to stay the outermost.
+        return type(cls.__name__, (generated_class(cls.__bases__[0]),), dict(vars(cls)))
+    return generated_class(cls)
+
+
+def generated_class(base: Any) -> Any:
+    return base if issubclass(base, _Generated) else _generate(base)
+
+
+def install(module: Module, swap: Swap, cls: type) -> None:
+    _set_class(module, cls)
+    setattr(module, SWAP_ATTRIBUTE, swap)
+
+
+def remove(module: Module) -> None:
+    """Our class stays, with no effect, if someone has since derived from it (as FSDP2 does) or edited it."""
+    delattr(module, SWAP_ATTRIBUTE)
+    cls = type(module)
+    if "_moesaic_base" in vars(cls) and cls.forward is cls._moesaic_forward:
+        _set_class(module, cls._moesaic_base)
+
+
+def _set_class(module: Module, cls: type) -> None:
+    """A method that was bound earlier, and stored on the instance, would keep running the old class's."""
+    bound = [slot for slot in ("forward", ACCELERATE_SLOT) if holds_class_forward(module, slot)]
+    module.__class__ = cls
+    if "forward" in bound:
+        del module.forward
+    if ACCELERATE_SLOT in bound:
+        setattr(module, ACCELERATE_SLOT, type(module).forward.__get__(module))
+
+
+@functools.cache
+def _generate(base: Any) -> Any:
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may hold on to this method after the swap has been removed.
+        swap = getattr(self, SWAP_ATTRIBUTE, None)
+        if swap is not None and swap.holds(self):
+            result = swap.replacement.forward(self, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return base.forward(self, *args, **kwargs)
+
+    # `generate` and `Trainer` read the signature. `functools.wraps` would also set `__wrapped__`, which
+    # accelerate follows when it removes its own wrappers, and so would remove us.
+    forward.__doc__ = base.forward.__doc__
+    vars(forward)["__signature__"] = inspect.signature(base.forward)
+    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    cls: Any = type(base.__name__, (_Generated, base), names | {"forward": forward, "_moesaic_base": base})
+    cls._moesaic_forward = cls.forward  # with any wrapper that the base's `__init_subclass__` has added
+    return cls
