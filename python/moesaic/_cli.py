@@ -14,7 +14,8 @@ import torch
 import moesaic
 
 from . import _native
-from .bench import catalog, files, report, runner
+from .bench import catalog, cliffs, files, report, runner, sweep
+from .bench.case import Case
 from .bench.results import Run
 
 
@@ -41,18 +42,29 @@ def _run_command(argv: Sequence[str] | None) -> int:
 
 def _bench(arguments: argparse.Namespace) -> int:
     device = _device(arguments.device)
-    cases = catalog.select(device.type, arguments.ops, arguments.match, arguments.quick)
+    if arguments.sweep and arguments.match:
+        raise ValueError(
+            "--match: cannot narrow a sweep, whose points need their neighbours; name operations"
+        )
+    series = sweep.select(device.type, arguments.ops, arguments.quick) if arguments.sweep else []
+    points = dict.fromkeys(Case(workload) for each in series for workload in each.points.values())
+    cases = list(points) or catalog.select(device.type, arguments.ops, arguments.match, arguments.quick)
     _check_outputs(arguments)
-    run = Run.start(device, with_peers=not arguments.no_peers)
+    run = Run.start(device, with_peers=not (arguments.no_peers or series))
     for _ in report.follow(run, runner.measure_all(run, cases, device, arguments.baseline), cases):
         if arguments.json:  # after every case, so that an interrupted run keeps its figures
             with _writing("--json", arguments.json):
                 run.save(arguments.json)
+    if series:
+        print("\n".join(cliffs.summary(run, series)))
     if arguments.plot:
         from .bench import plot
 
         with _writing("--plot", arguments.plot):
-            plot.draw(run, run.results, arguments.plot)
+            if series:
+                plot.draw_sweep(run, series, arguments.plot)
+            else:
+                plot.draw(run, run.results, arguments.plot)
     return 1 if any(result.error for result in run.results) else 0
 
 
@@ -67,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("ops", nargs="*", metavar="OP", help=f"any of: {', '.join(catalog.names())}")
     bench.add_argument("--quick", action="store_true", help="only a few cases of each family")
+    bench.add_argument(
+        "--sweep", action="store_true", help="vary sizes, dtypes and options, and list the cliffs"
+    )
     bench.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where it works)")
     bench.add_argument(
         "--match", action="append", default=[], metavar="TEXT", help="only labels with TEXT; may be repeated"

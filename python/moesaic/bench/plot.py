@@ -1,15 +1,17 @@
-"""The chart of `--plot`: how much longer each contender takes than moesaic."""
+"""The charts of `--plot`."""
 
 import io
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
-from . import files
+from . import cliffs, files
 from .report import figure
 from .results import Result, Run
+from .sweep import Series
 
 _NAMES = {"eager": "PyTorch, eager", "compiled": "PyTorch, compiled"}
 _MARKERS = "osD^vP"
@@ -17,6 +19,7 @@ _INCHES_PER_CASE = 0.27
 
 
 def draw(run: Run, results: Sequence[Result], path: Path) -> None:
+    """How much longer each contender takes than moesaic."""
     ratios = {
         f"{result.label}   {figure(us)} µs": {name: other / us for name, other in result.contenders.items()}
         for result in results
@@ -37,6 +40,37 @@ def draw(run: Run, results: Sequence[Result], path: Path) -> None:
     axes.set_title(run.hardware)
     axes.grid(color="0.9")
     chart.legend(loc="outside lower center", ncols=4, frameon=False)
+    _save(chart, path)
+
+
+def draw_sweep(run: Run, sweep: Sequence[Series], path: Path) -> None:
+    """Time per byte, with a row for each operation and a panel for each axis."""
+    rows = len({series.op for series in sweep})
+    chart = Figure(figsize=(14, 0.8 + 2.6 * rows), layout="constrained")
+    for axes, series in zip(chart.subplots(rows, len(sweep) // rows, squeeze=False).flat, sweep, strict=True):
+        _draw_series(axes, series.title, cliffs.timed_points(run, series))
+    chart.suptitle(f"{run.hardware}: ns per KiB. Red is over {cliffs.CLIFF} times slower than a neighbour")
+    _save(chart, path)
+
+
+def _draw_series(axes: Axes, title: str, points: dict[int | str, Result]) -> None:
+    costs = {place: (result.us or 0) * 1024e3 / result.moved_bytes for place, result in points.items()}
+    steep = {place for place, _, _ in cliffs.cliffs(points)}
+    colours = ["tab:red" if place in steep else "tab:blue" for place in costs]
+    axes.set_title(title, fontsize="medium")
+    if all(isinstance(place, str) for place in costs):
+        axes.barh(list(costs), list(costs.values()), color=colours)
+        axes.invert_yaxis()
+        axes.tick_params("y", labelsize="x-small")
+        return
+    axes.plot(list(costs), list(costs.values()), color="0.7", zorder=1)
+    axes.scatter(list(costs), list(costs.values()), s=14, c=colours)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    axes.grid(color="0.9")
+
+
+def _save(chart: Figure, path: Path) -> None:
     image = io.BytesIO()
     chart.savefig(image, format=path.suffix.removeprefix("."), dpi=130)
     files.write(path, image.getvalue())

@@ -1,0 +1,48 @@
+"""Finds the points of a sweep that are much slower than their neighbours, or slower than PyTorch."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from .report import figure
+from .results import Result, Run
+from .sweep import Series
+
+CLIFF = 1.5
+
+
+def timed_points(run: Run, series: Series) -> dict[int | str, Result]:
+    """The results of a series, without those that failed."""
+    by_label = {result.label: result for result in run.results if result.us}
+    return {place: by_label[each.label] for place, each in series.points.items() if each.label in by_label}
+
+
+def slowdown(point: Result, neighbour: Result) -> float:
+    """A point counts as slower only if it is so in all and per byte. Small calls all take about as long."""
+    ratio = (point.us or 0) / (neighbour.us or 1)
+    return min(ratio, ratio * neighbour.moved_bytes / point.moved_bytes)
+
+
+def cliffs(points: dict[int | str, Result]) -> Iterator[tuple[int | str, int | str, float]]:
+    """Each point that is over CLIFF times slower than a neighbour, with the worst of those and the ratio."""
+    places = list(points)
+    if places and isinstance(places[0], int):
+        pairs = [*pairwise(places), *pairwise(reversed(places))]
+    else:
+        pairs = [(place, places[0]) for place in places[1:]]
+    for place in places:
+        ratios = {other: slowdown(points[place], points[other]) for own, other in pairs if own == place}
+        if ratios and ratios[worst := max(ratios, key=ratios.__getitem__)] > CLIFF:
+            yield place, worst, ratios[worst]
+
+
+def summary(run: Run, sweep: Sequence[Series]) -> Iterator[str]:
+    found = [
+        f"{series.title}: {place} is {figure(ratio)} times slower than {neighbour}"
+        for series in sweep
+        for place, neighbour, ratio in cliffs(timed_points(run, series))
+    ]
+    yield from found
+    yield f"{len(found)} points are over {CLIFF} times slower than a neighbour"
+    for result in run.results:
+        if result.us and result.pytorch_us and result.us > result.pytorch_us:
+            yield f"{result.label}: {figure(result.us / result.pytorch_us)} times slower than PyTorch"

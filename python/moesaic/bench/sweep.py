@@ -1,0 +1,157 @@
+"""The points of `--sweep`: each operation along one axis at a time, around a usual call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import catalog
+from .families import log_probs, losses, mhc, quantization, routing
+from .workload import Function, Inputs, Outputs, Workload, map_tensors
+
+_ACTIVATIONS = ("logits", "x", "rows", "residual")
+# The inputs of a usual call: enough to leave a GPU's latency behind, and few enough for a CPU.
+_USUAL_BYTES = {"cuda": 64 << 20, "cpu": 2 << 20}
+
+
+@dataclass(frozen=True)
+class Series:
+    """Sizes are numbers, and neighbour the next and the last. Names neighbour the first point."""
+
+    op: str
+    axis: str
+    points: dict[int | str, Workload]
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} by {self.axis}"
+
+
+@dataclass(frozen=True)
+class Variant(Workload):
+    """A workload with its activations in another dtype, or with more options."""
+
+    usual: Workload
+    name: str
+    dtype: torch.dtype | None = None
+    options: tuple[tuple[str, Any], ...] = ()
+    has_peers = False
+
+    @property
+    def op(self) -> str:
+        return self.usual.op
+
+    @property
+    def shape(self) -> str:
+        return f"{self.usual.shape} {self.name}"
+
+    def inputs(self) -> Inputs:
+        inputs = self.usual.inputs()
+        activations = {name: value for name, value in inputs.items() if name in _ACTIVATIONS}
+        cast: Inputs = map_tensors(lambda x: x.to(self.dtype or x.dtype), activations)
+        return inputs | cast | dict(self.options)
+
+    def pytorch(self) -> Function | None:
+        return self.reference() if self.options else self.usual.pytorch()
+
+    def check(self, inputs: Inputs, outputs: Outputs) -> None:
+        self.usual.check(inputs, outputs)
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """An operation's usual call, by its tokens and its width, and the ways in which to vary it."""
+
+    make: Callable[[int, int], Workload]
+    width_name: str
+    usual_width: int
+    widths: tuple[int, int, int]
+    """The least, the most, and the distance from a power of two to its neighbours."""
+    bytes_per_column: int
+    options: Sequence[dict[str, Any]] = ()
+
+
+_SCORES = [{"score": "sigmoid"}, {"score": "sqrt_softplus"}]
+_ROUTE_OPTIONS = [*_SCORES, {"renormalize": False}, {"ties": "highest"}, {"num_groups": 8, "top_groups": 4}]
+_QUANTIZE_OPTIONS = [
+    *({"scale_layout": layout} for layout in ("row", "tma")),
+    *({"group_size": size} for size in (16, 32, 256)),
+    {"dtype": torch.int8},
+]
+_FILTERS = [
+    *({"top_k": top_k} for top_k in (1, 50, 1000, 20000)),
+    *({"top_p": top_p} for top_p in (0.5, 0.99)),
+    {"min_p": 0.05},
+    {"temperature": 0.7},
+    {"top_k": 50, "top_p": 0.9, "order": "joint"},
+]
+_EXPERTS, _HIDDEN, _GROUPS = (8, 4096, 1), (256, 16384, 8), (256, 16384, 128)
+_SUBJECTS = (
+    _Subject(
+        lambda n, e: routing.Route("softmax", e, 8, tokens=n), "experts", 256, _EXPERTS, 4, _ROUTE_OPTIONS
+    ),
+    _Subject(
+        lambda n, e: routing.PlanDispatch(min(n, 16384), 0, experts=e),
+        "experts",
+        256,
+        _EXPERTS,
+        1,
+        [{"align": 128}],
+    ),
+    _Subject(routing.Dispatch, "width", 4096, _HIDDEN, 16),
+    _Subject(routing.Combine, "width", 4096, _HIDDEN, 16),
+    _Subject(
+        lambda n, e: losses.BalanceLoss(4, n, e), "experts", 128, _EXPERTS, 16, [*_SCORES, {"scope": "layer"}]
+    ),
+    _Subject(lambda n, e: losses.ZLoss(4, n, e), "experts", 128, _EXPERTS, 16),
+    _Subject(quantization.Quantize, "width", 4096, _GROUPS, 2, _QUANTIZE_OPTIONS),
+    _Subject(quantization.SwigluQuantize, "width", 2048, _GROUPS, 4, [*_QUANTIZE_OPTIONS, {"limit": 7.0}]),
+    _Subject(quantization.Swiglu, "width", 2048, _HIDDEN, 4, [{"limit": 7.0}]),
+    *(_Subject(each, "width", 4096, _HIDDEN, 8) for each in (mhc.Pre, mhc.Post, mhc.PostPre, mhc.Head)),
+    _Subject(log_probs.LogProbs, "vocabulary", 131072, (1024, 1 << 21, 1), 1, _FILTERS),
+)
+
+
+def select(device_type: str, ops: Sequence[str], quick: bool) -> list[Series]:
+    """The series of the families or operations in `ops`, or of all."""
+    chosen = {case.workload.op for case in catalog.select("cuda", ops, [], quick=False)}
+    every = (
+        series for subject in _SUBJECTS for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
+    )
+    if found := [series for series in every if series.op in chosen]:
+        return found
+    raise ValueError(f"--sweep: has no series for {', '.join(ops)}")
+
+
+def _series_of(subject: _Subject, usual_bytes: int, quick: bool) -> Iterator[Series]:
+    def tokens_at(width: int) -> int:
+        return max(usual_bytes // (width * subject.bytes_per_column), 1)
+
+    usual = subject.make(tokens_at(subject.usual_width), subject.usual_width)
+    token_counts = _around_powers(1, tokens_at(subject.usual_width), 1, quick)
+    yield Series(
+        usual.op, "tokens", {count: subject.make(count, subject.usual_width) for count in token_counts}
+    )
+    widths = _around_powers(*subject.widths, quick)
+    yield Series(
+        usual.op, subject.width_name, {width: subject.make(tokens_at(width), width) for width in widths}
+    )
+    variants = [
+        Variant(usual, _spelled(options), options=tuple(options.items())) for options in subject.options
+    ]
+    if usual.op != "plan_dispatch":
+        dtypes = (torch.bfloat16, torch.float16, torch.float32)
+        variants = [Variant(usual, str(dtype).removeprefix("torch."), dtype) for dtype in dtypes] + variants
+    yield Series(usual.op, "dtype and option", {"usual": usual} | {each.name: each for each in variants})
+
+
+def _around_powers(least: int, most: int, step: int, quick: bool) -> list[int]:
+    """Powers of two and their neighbours. `quick` takes every other power, and only the neighbour above."""
+    powers = [1 << exponent for exponent in range(least.bit_length() - 1, most.bit_length(), 1 + quick)]
+    sizes = {power + offset for power in powers for offset in ((0, step) if quick else (-step, 0, step))}
+    return sorted(size for size in sizes if least <= size <= most)
+
+
+def _spelled(options: dict[str, Any]) -> str:
+    return " ".join(f"{name}={str(value).removeprefix('torch.')}" for name, value in options.items())

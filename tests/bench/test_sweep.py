@@ -1,0 +1,59 @@
+"""`moesaic bench --sweep`."""
+
+import json
+
+import pytest
+
+from moesaic import _cli
+from moesaic.bench import cliffs, sweep
+from moesaic.bench.results import Result
+
+
+def found(points):
+    results = {
+        place: Result("op", str(place), us=us, moved_bytes=size) for place, (us, size) in points.items()
+    }
+    return [(place, neighbour) for place, neighbour, _ in cliffs.cliffs(results)]
+
+
+def test_a_step_and_a_spike_are_cliffs():
+    assert found({768: (10, 768), 769: (16, 769), 1024: (21, 1024)}) == [(769, 768)]
+    assert found({7: (10, 7), 8: (30, 8), 9: (15, 9)}) == [(8, 7)]
+    assert found({7: (30, 7), 8: (10, 8)}) == [(7, 8)]
+
+
+def test_latency_and_proportional_growth_are_no_cliffs():
+    assert found({1: (2, 1), 4: (2, 4), 16: (2.5, 16), 64: (10, 64), 256: (41, 256)}) == []
+
+
+def test_variants_are_compared_with_the_usual_call():
+    assert found({"usual": (10, 100), "float32": (20, 200), "float16": (40, 100), "fast": (1, 100)}) == [
+        ("float16", "usual")
+    ]
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"], ids=["host", "card"])
+def test_sizes_reach_the_limits_and_labels_tell_points_apart(device_type):
+    every = {series.title: series.points for series in sweep.select(device_type, [], quick=False)}
+    assert list(every["route by experts"])[-2:] == [4095, 4096]
+    assert list(every["log_probs by vocabulary"])[-1] == 2**21
+    assert {1, 15, 16, 17} <= set(every["mhc_post_pre by tokens"])
+    workloads = {workload for points in every.values() for workload in points.values()}
+    assert len({workload.label for workload in workloads}) == len(workloads)
+
+
+@pytest.mark.slow
+def test_the_command_checks_times_and_draws_every_point(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.svg")]
+    assert (
+        _cli.main(["bench", "swiglu", "--sweep", "--quick", "--device", "cpu", "--baseline", "none", *files])
+        == 0
+    )
+    labels = {
+        each.label for series in sweep.select("cpu", ["swiglu"], True) for each in series.points.values()
+    }
+    assert {
+        result["label"] for result in json.loads((tmp_path / "run.json").read_text())["results"]
+    } == labels
+    assert "times slower than a neighbour" in capsys.readouterr().out
+    assert "swiglu by width" in (tmp_path / "run.svg").read_text()
