@@ -1,7 +1,5 @@
 #include "torch/frame.h"
 
-#include "core/describe.h"
-
 namespace moesaic::torch {
 
 std::atomic<bool> poisons_allocations = false;
@@ -21,14 +19,9 @@ Inspected Frame::view_of(StableIValue value, const Parameter& parameter) {
   const Tensor& tensor = arguments_.emplace_back(std::bit_cast<AtenTensorHandle>(value));
   try {
     Inspected inspected = inspect(tensor, parameter.written);
-    if (first_tensor_ == nullptr) {
-      first_dtype_ = inspected.dtype;
-      context_.device = inspected.view.device;
-      first_tensor_ = &parameter;
-    } else if (inspected.view.device != context_.device) {
-      throw std::invalid_argument(" must be on " + describe(context_.device) + " like " +
-                                  first_tensor_->name + ", got " + describe(inspected.view.device));
-    }
+    if (first_dtype_ < 0) first_dtype_ = inspected.dtype;
+    // As for PyTorch's dispatcher, one tensor on a GPU makes it a call for that GPU.
+    if (context_.device.kind == Device::Kind::Cpu) context_.device = inspected.view.device;
     return inspected;
   } catch (const std::exception& error) {
     if (refusal_.empty()) refusal_ = signature_.name() + (": " + parameter.name) + error.what();

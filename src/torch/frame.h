@@ -42,7 +42,7 @@ class Frame {
     if (const auto value = next_optional()) number = decode<Number>(*value);
   }
 
-  // Calls `function` with the context of the first tensor's device, and leaves the outputs on the stack.
+  // Calls `function` with the context of the tensors' device, and leaves the outputs on the stack.
   template <class Function>
   void run(const Function& function) {
     start();
@@ -98,7 +98,6 @@ class Frame {
   std::array<Result, kMaxResults> results_;
   int result_count_ = 0;
   std::string refusal_;
-  const Parameter* first_tensor_ = nullptr;
   int32_t first_dtype_ = -1;  // PyTorch's, for an output of a dtype that the library sees as opaque
   Context context_;
 };

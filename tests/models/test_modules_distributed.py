@@ -9,6 +9,7 @@ from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import normal
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import moesaic
@@ -81,6 +82,17 @@ def check_update_bias_needs_a_group(group, device):
 @two_ranks
 def test_update_bias_needs_a_group_in_a_job_of_several_ranks(ranks):
     ranks.run(check_update_bias_needs_a_group)
+
+
+def check_a_dtensor_is_refused(group, device):
+    mesh = DeviceMesh.from_group(group, device)
+    with pytest.raises(NotImplementedError, match="route"):
+        moesaic.route(DTensor.from_local(normal(4, 8, device=device), mesh, [Shard(1)]), 2)
+
+
+@two_ranks
+def test_a_dtensor_is_refused(ranks):
+    ranks.run(check_a_dtensor_is_refused)
 
 
 def check_buffer_dtype(group, device):

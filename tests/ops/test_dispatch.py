@@ -30,6 +30,9 @@ def random_plan(tokens, top_k, experts, device, align=4):
         (1025, 6, 384),
         (300, 64, 4096),
         (20011, 8, 256),
+        (255, 8, 1024),
+        (257, 8, 1025),
+        (3000, 50, 896),
     ],
 )
 def test_plan_is_a_stable_sort(device, tokens, top_k, experts, align):

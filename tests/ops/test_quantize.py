@@ -229,6 +229,14 @@ def test_out_is_written_in_live_rows_and_nowhere_else(device, name, layout, coun
     assert (q_buffer == GUARD).all() and (scale_buffer == GUARD).all()
 
 
+@pytest.mark.parametrize("shape", [(128, 16), (384, 203), (3, 128, 65), (2, 3, 256, 130)])
+def test_a_transposed_input(device, dtype, shape):
+    x = activations(*shape[:-1], shape[-1] + 3, device=device, dtype=dtype)[..., 1:-2].mT
+    q, scales = moesaic.quantize(x)
+    assert_same_bits((q, scales), reference.quantize(x))
+    assert_same_bits(moesaic.dequantize(q.mT.contiguous().mT, scales), reference.dequantize(q, scales))
+
+
 def test_out_may_be_misaligned(device):
     x = activations(5, 256, device=device)
     q = torch.empty(x.numel() + 1, dtype=FP8, device=device)[1:].view(x.shape)

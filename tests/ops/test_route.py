@@ -29,6 +29,11 @@ GROUPINGS = [
         (64, 32, 5, 8),
         (128, 2, 1, 64),
         (160, 8, 3, 6),
+        (192, 8, 4, 8),
+        (288, 8, 4, 8),
+        (12, 2, 1, 3),
+        (896, 16, 5, 16),
+        (3000, 30, 4, 8),
     ],
     *[
         (256, 8, 4, 8),
@@ -219,6 +224,37 @@ def test_a_row_of_nan_gives_distinct_ids(device, options):
     for bias in (None, normal(128, device=device)):
         ids = moesaic.route(torch.full((1, 128), math.nan, device=device), 8, bias=bias, **options)[1]
         assert_distinct_and_in_range(ids, 128)
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("experts", [8, 60, 160, 256, 896])
+def test_a_narrow_bias_counts_as_its_fp32_value(device, narrow, experts):
+    logits, bias = (
+        normal(50, experts, device=device),
+        normal(experts + 1, device=device, dtype=narrow, std=0.05),
+    )
+    for given in (bias[:-1], bias[1:]):
+        assert_same_bits(
+            *(moesaic.route(logits, 4, score="sigmoid", bias=each) for each in (given, given.float()))
+        )
+
+
+@pytest.mark.parametrize("ties", ["lowest", "highest"])
+@pytest.mark.parametrize(
+    ("experts", "top_k"), [(8, 4), (16, 9), (60, 11), (256, 8), (896, 16), (2000, 33), (4096, 64)]
+)
+def test_logits_that_differ_in_their_last_bits(device, experts, top_k, ties):
+    """Runs of close values, the best of them near the k-th or far above it, on either side of zero."""
+    centres = torch.tensor([1.5, -1.5, 1e-3, 300.0], device=device)[
+        integers(0, 4, 64, experts, device=device)
+    ]
+    centres[:16], centres[16:32] = 1.5, -1.5
+    centres[32:48] = torch.where(uniform(16, experts, device=device) < 3 / experts, 300.0, 1e-3)
+    steps = integers(0, 600, 64, experts, device=device, dtype=torch.int32)
+    close = (centres.view(torch.int32) + steps).view(torch.float32)
+    for logits in (close, normal(64, experts, device=device, dtype=torch.bfloat16).float()):
+        ids = moesaic.route(logits, top_k, ties=ties)[1]
+        assert_same_bits(ids, reference.route(logits.double(), top_k, ties=ties)[1])
 
 
 def test_weights_are_not_recovered_from_biased_scores(device):

@@ -144,6 +144,14 @@ def test_sequence_scope_needs_a_sequence_length(device):
         moesaic.balance_loss(normal(6, 8, device=device), 2, scope="sequence")
 
 
+@pytest.mark.parametrize(("sequences", "experts"), [(70, 128), (3001, 8), (5, 4096)])
+def test_many_short_sequences(device, sequences, experts):
+    mask = uniform(sequences, 3, device=device) < 0.5
+    check_loss(
+        "balance_loss", layers(3, sequences, 3, experts, device=device), top_k=2, mask=mask, scope="sequence"
+    )
+
+
 def test_perfect_balance_gives_top_k(device):
     logits = torch.stack([torch.arange(8.0, device=device).roll(shift) for shift in range(8)])
     assert_near(moesaic.balance_loss(logits, 3), 3.0, relative=2e-6)

@@ -25,6 +25,11 @@ def table(device):
         for function in (moesaic.route, moesaic.balance_loss):
             evaluate(function, {"logits": logits, "top_k": 8}, ["logits"])
         moesaic.route(logits, 2, score="sigmoid", num_groups=4, top_groups=2)
+    for picks, experts in [(200, 256), (2000, 256), (5000, 256), (5000, 4096)]:
+        moesaic.plan_dispatch(torch.randint(-1, experts, (picks // 8, 8), device=device), experts, align=8)
+    moesaic.route(normal(37, 1000, device=device).round() + 1e-6, 8, num_groups=100, top_groups=9)
+    moesaic.balance_loss(normal(200, 3, 128, device=device), 2, scope="sequence")
+    moesaic.quantize(normal(128, 70, device=device, dtype=BF16).T)
     moesaic.swiglu_quantize(
         normal(3, 50, 512, device=device, dtype=BF16), counts=torch.tensor([50, 0, 7]).to(device)
     )

@@ -1,7 +1,6 @@
 #include "moesaic/losses.h"
 
 #include "core/call.h"
-
 #include "ops/losses/problem.h"
 
 namespace moesaic {
@@ -163,13 +162,15 @@ class Layers {
 
 LossFinishProblem finish_problem(Call& call, const double* total, const double* own, const Dims& shape,
                                  const Output& loss, const Output& coefficients) {
-  return {
-      total,
-      own,
-      shape[0],
-      static_cast<int>(shape[1]),
-      call.output<float>(loss, "loss", DType::Float32, {}),
-      call.optional_output<float>(coefficients, "coefficients", DType::Float32, {shape[0], shape[1] / 2})};
+  const FinishPlan plan = call.on_cuda() ? plan_finish(shape[0], shape[1] / 2) : FinishPlan{};
+  return {total,
+          own,
+          shape[0],
+          static_cast<int>(shape[1]),
+          call.output<float>(loss, "loss", DType::Float32, {}),
+          call.optional_output<float>(coefficients, "coefficients", DType::Float32, {shape[0], shape[1] / 2}),
+          plan,
+          call.scratch<double>(plan.scratch_words())};
 }
 
 void whole_loss(Call& call, Layers& layers, const Output& loss, const Output& coefficients) {

@@ -8,8 +8,8 @@ LossPlan plan_loss(int64_t rows, int sums_width) {
   constexpr int64_t kPartialSumsBudget = 3 << 19;
   constexpr int64_t kChunkStep = 32;
   // For the widest rows that budget would leave most of a GPU idle. Chunks of this length still keep the
-  // partial sums to a sixteenth of the logits.
-  constexpr int64_t kWideChunkRows = 64;
+  // partial sums to an eighth of the logits.
+  constexpr int64_t kWideChunkRows = 32;
   constexpr int kWideSums = 2 * 1024 + 1;
   const auto rows_for = [&](int64_t chunks) {
     return round_up(larger<int64_t>(ceil_div(rows, chunks), 1), kChunkStep);
@@ -17,6 +17,13 @@ LossPlan plan_loss(int64_t rows, int sums_width) {
   const int64_t within_budget = rows_for(smaller(kMaxChunks, kPartialSumsBudget / sums_width));
   if (sums_width <= kWideSums) return {within_budget};
   return {larger(rows_for(kMaxChunks), smaller(within_budget, kWideChunkRows))};
+}
+
+FinishPlan plan_finish(int64_t segments, int64_t columns) {
+  constexpr int64_t kMaxTermsOfOneBlock = 1 << 14;
+  if (segments * columns <= kMaxTermsOfOneBlock) return {0};
+  return {static_cast<int>(
+      smaller<int64_t>(ceil_div(segments, FinishPlan::kThreads / 32), FinishPlan::kMaxBlocks))};
 }
 
 }  // namespace moesaic

@@ -18,4 +18,17 @@ struct LossPlan {
 // For `rows` in all layers together.
 LossPlan plan_loss(int64_t rows, int sums_width);
 
+// How a GPU adds up the terms of the loss.
+struct FinishPlan {
+  static constexpr int kThreads = 256;
+  static constexpr int kMaxBlocks = 1024;
+
+  int blocks;  // 0 if one kernel does it all
+
+  // Each block's sum, and then the number of live segments.
+  int64_t scratch_words() const { return blocks > 0 ? blocks + 1 : 0; }
+};
+
+FinishPlan plan_finish(int64_t segments, int64_t columns);
+
 }  // namespace moesaic

@@ -109,6 +109,8 @@ struct LossFinishProblem {
   int width;
   float* loss;
   float* coefficients;
+  FinishPlan plan;  // CUDA only, like the next
+  double* scratch;
 
   MOESAIC_HOST_DEVICE int columns() const { return width / 2; }
   MOESAIC_HOST_DEVICE double weight(int64_t segment) const { return total[segment * width + width - 1]; }

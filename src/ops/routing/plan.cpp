@@ -1,34 +1,49 @@
 #include "ops/routing/plan.h"
 
-#include <bit>
-
 #include "ops/routing/route_problem.h"
 
 namespace moesaic {
+namespace {
+
+void plan_groups(const RouteProblem& problem, RoutePlan& plan) {
+  const LaneLayout layout = plan.layout;
+  plan.group_size = problem.gate.experts / problem.groups;
+  plan.group_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 31, plan.group_size));
+  while (problem.groups << (plan.group_shift + 1) <= smaller(layout.lanes, 32)) ++plan.group_shift;
+  if (!layout.is_interleaved() && plan.group_size % layout.per_lane == 0) {
+    plan.lanes_per_group = plan.group_size / layout.per_lane;
+  } else {
+    plan.shared_bytes = plan.threads * layout.per_lane * static_cast<int>(sizeof(uint32_t) + sizeof(bool));
+  }
+}
+
+}  // namespace
 
 RoutePlan plan_route(const RouteProblem& problem) {
   const Gate& gate = problem.gate;
   const LaneLayout layout = lane_layout_for(gate.experts);
   RoutePlan plan{layout, RoutePlan::threads_for(layout),
                  layout.is_vectorizable(gate.logits, gate.dtype, gate.experts)};
-  const unsigned group_size = gate.experts / problem.groups;
-  const bool on_lanes = !layout.is_interleaved() && group_size % layout.per_lane == 0 &&
-                        std::has_single_bit(group_size / layout.per_lane);
-  if (problem.groups > 1 && on_lanes) plan.lanes_per_group = static_cast<int>(group_size / layout.per_lane);
-  if (problem.groups > 1 && !on_lanes)
-    plan.shared_bytes = plan.threads * layout.per_lane * static_cast<int>(sizeof(uint32_t) + sizeof(bool));
+  if (problem.groups > 1) plan_groups(problem, plan);
   plan.dense = layout.has_dense_specialization() && plan.vectorized && gate.experts == layout.capacity() &&
                gate.dtype != DType::Float16 && gate.logits.is_flat() && !problem.given_ids && !problem.mask &&
                gate.top_k <= layout.lanes && plan.shared_bytes == 0;
   return plan;
 }
 
-// Shorter chunks count faster side by side; fewer keep the scan over them short.
-SortPlan plan_sort(int64_t picks) {
-  constexpr int64_t kMinChunkSize = 512;
+SortPlan plan_sort(int64_t picks, int64_t experts) {
+  // Every block adds up the counts of all chunks, so wide rows of them get fewer chunks.
+  constexpr int64_t kMaxCounters = 1 << 17;
   constexpr int64_t kMaxChunks = 128;
-  const auto chunks = clamped<int64_t>(ceil_div(picks, kMinChunkSize), 1, kMaxChunks);
-  return {chunks, ceil_div(picks, chunks)};
+  // A block has a byte of shared memory for each warp and expert.
+  const int warps =
+      picks > SortPlan::kFewWarps * 32 && experts <= 1024 ? SortPlan::kManyWarps : SortPlan::kFewWarps;
+  const int64_t round = int64_t{warps} * 32;
+  // Up to two rounds of one block take less time than a second launch.
+  const int64_t chunks =
+      picks <= 2 * round ? 1 : smaller(ceil_div(picks, round), smaller(kMaxChunks, kMaxCounters / experts));
+  const int64_t chunk_size = larger(round_up(ceil_div(picks, chunks), round), round);
+  return {warps, larger<int64_t>(ceil_div(picks, chunk_size), 1), chunk_size};
 }
 
 }  // namespace moesaic

@@ -43,7 +43,9 @@ void add_selection(Call& call, const RouteOptions& options, RouteProblem& proble
                "group_score top2 needs two experts a group, got num_groups ", problem.groups, " of one");
   if (options.bias) {
     call.check(*options.bias, "bias", Accepts::Floating, {experts});
-    problem.bias = call.dense_floats(*options.bias);
+    // On a GPU, widening it first would take a launch as long as the router's own.
+    problem.bias_dtype = call.on_cuda() ? options.bias->dtype : DType::Float32;
+    problem.bias = call.dense(*options.bias, problem.bias_dtype);
   }
 }
 

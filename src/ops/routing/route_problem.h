@@ -35,7 +35,8 @@ struct Gate {
 
 struct RouteProblem {
   Gate gate;
-  const float* bias;
+  const void* bias;
+  DType bias_dtype;  // on the CPU, float32
   int groups;
   int top_groups;
   bool group_by_max;

@@ -48,8 +48,8 @@ inline void rank_values(const float* values, int experts, uint32_t* keys) {
 }
 
 // A key that at least `k` keys reach: the k-th best of the maxima of kColumns interleaved columns.
-inline uint32_t top_k_bound(const uint32_t* keys, int experts, int k) {
-  constexpr int kColumns = 32;
+template <int kColumns>
+uint32_t top_k_bound(const uint32_t* keys, int experts, int k) {
   constexpr int kVectors = kColumns / kLanes;
   if (k > kColumns || experts <= kColumns) return 1;
   Bits maxima[kVectors] = {};
@@ -72,7 +72,9 @@ inline uint32_t top_k_bound(const uint32_t* keys, int experts, int k) {
 
 // The indices of the `k` best of the padded keys, best first. At least `k` keys must be above 0.
 inline void select_top_k(const uint32_t* keys, int experts, int k, bool highest_wins, int32_t* ids) {
-  const uint32_t bound = top_k_bound(keys, experts, k);
+  // The bound is tight only while there are several columns for each pick.
+  const uint32_t bound = k > 16 && experts > 256 ? top_k_bound<2 * kMaxTopK>(keys, experts, k)
+                                                 : top_k_bound<32>(keys, experts, k);
   uint32_t found_keys[kMaxExperts + kLanes];
   int32_t found_ids[kMaxExperts];
   int found = 0;

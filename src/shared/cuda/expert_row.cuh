@@ -3,7 +3,7 @@
 // Top-k is k rounds of a maximum over the group. The keys are tagged: the expert's index replaces their low
 // bits, so they are distinct, and one maximum gives both the winner and the bound for the next round. That
 // order is exact unless two neighbours in it agree above the tag. The caller checks for that, and then
-// selects again with `pop_best` on the whole keys.
+// selects again on the whole keys, for instance with `pop_best`.
 #pragma once
 
 #include <bit>

@@ -43,6 +43,23 @@ class BalanceLoss(_Loss):
         return balance_loss_by_one_hot
 
 
+@dataclass(frozen=True)
+class SequenceBalanceLoss(BalanceLoss):
+    sequences: int = 1
+    has_peers = False
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape} {self.sequences} sequences"
+
+    def inputs(self) -> Inputs:
+        inputs = super().inputs()
+        return inputs | {"mask": inputs["mask"].view(self.sequences, -1), "scope": "sequence"}
+
+    def pytorch(self) -> Function:
+        return self.reference()
+
+
 class ZLoss(_Loss):
     op = "z_loss"
 
@@ -65,6 +82,8 @@ def cuda_cases() -> Iterator[Case]:
     yield Case(loss, quick=True, also_eager=True)
     yield Case(Backward(loss, with_forward=True), also_eager=True)
     yield Case(ZLoss(48, 16384), also_eager=True)
+    yield from (Case(SequenceBalanceLoss(48, 16384, sequences=sequences)) for sequences in (64, 512))
+    yield from (Case(BalanceLoss(4, 8192, experts)) for experts in (768, 896, 2048, 4096))
 
 
 def cpu_cases() -> Iterator[Case]:

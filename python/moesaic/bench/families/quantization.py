@@ -36,6 +36,19 @@ class Quantize(_Rows):
         require_close(outputs[1:], [scales], tolerance=0)
 
 
+class TransposedQuantize(Quantize):
+    """As a weight gradient needs its operands."""
+
+    has_peers = False
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape} transposed"
+
+    def inputs(self) -> Inputs:
+        return {"x": torch.randn(self.hidden, self.tokens, dtype=torch.bfloat16).T, **_OPTIONS}
+
+
 class Swiglu(_Rows):
     op = "swiglu"
     differentiable = ("x",)
@@ -104,6 +117,7 @@ class MaskedSwigluQuantize(SwigluQuantize):
 def cuda_cases() -> Iterator[Case]:
     for tokens in (16, 1024, 8192):
         yield Case(Quantize(tokens, 7168), quick=tokens == 1024)
+    yield Case(TransposedQuantize(8192, 7168))
     for tokens in (16, 1024, 8192):
         yield Case(SwigluQuantize(tokens, 2048), quick=tokens == 8192)
     for tokens in (256, 4096):

@@ -27,6 +27,9 @@ class Route(Workload):
     scale: float = 1.0
     renormalize: bool = True
     tokens: int = 65536
+    logits: str = "normal"
+    """Or "widened" from bf16, or "saturated", where sigmoid gives 1. Both are full of ties."""
+    bias_dtype: torch.dtype = torch.float32
     op = "route"
     differentiable = ("logits",)
 
@@ -35,12 +38,15 @@ class Route(Workload):
         return f"{self.tokens}x{self.experts} {self.name}"
 
     def inputs(self) -> Inputs:
-        inputs: Inputs = {"logits": torch.randn(self.tokens, self.experts), "top_k": self.top_k}
+        logits = torch.randn(self.tokens, self.experts) * (10 if self.logits == "saturated" else 1)
+        inputs: Inputs = {
+            "logits": logits.bfloat16().float() if self.logits == "widened" else logits,
+            "top_k": self.top_k,
+        }
         inputs |= {"score": self.score, "scale": self.scale, "renormalize": self.renormalize}
         if self.biased:  # small beside the scores, or every token would pick the same experts
-            inputs["bias"] = torch.randn(self.experts) * (
-                1 / self.experts if self.score == "softmax" else 0.02
-            )
+            size = 1 / self.experts if self.score == "softmax" else 0.02
+            inputs["bias"] = (torch.randn(self.experts) * size).to(self.bias_dtype)
         if self.groups:
             inputs |= zip(("top_groups", "num_groups", "group_score"), self.groups, strict=True)
         return inputs
@@ -160,14 +166,27 @@ _MODELS = (
     Route("GLM-4.5", 160, 8, "sigmoid", biased=True, scale=2.5),
     Route("Llama-4", 16, 1, "sigmoid", renormalize=False),
 )
+_KIMI_K3 = Route("Kimi-K3", 896, 16, "sigmoid", biased=True)
+_AWKWARD = (
+    replace(_KIMI_K3, tokens=16),
+    _KIMI_K3,
+    *(Route("wide", experts, 8) for experts in (768, 769, 2048, 4096)),
+    Route("softmax", 256, 8),
+    Route("widened bf16", 256, 8, logits="widened"),
+    replace(_GROUPED, name="groups, saturated", logits="saturated"),
+    *(replace(_GROUPED, experts=experts) for experts in (192, 288)),
+    replace(_BIASED, name="bf16 bias", tokens=16, bias_dtype=torch.bfloat16),
+)
 
 
 def cuda_cases() -> Iterator[Case]:
     for router in (_BIASED, _GROUPED, _PLAIN):
         for tokens in (16, 8192, 65536):
             yield Case(replace(router, tokens=tokens), quick=router == _BIASED and tokens <= 8192)
-    yield from map(Case, _MODELS)
-    yield Case(PlanDispatch(8192, 7168))
+    yield from map(Case, _MODELS + _AWKWARD)
+    yield from (Case(PlanDispatch(tokens, 7168)) for tokens in (16, 8192))
+    yield from (Case(Dispatch(tokens, 7168)) for tokens in (16, 1024))
+    yield from (Case(Combine(tokens, 7168)) for tokens in (1, 16, 128))
     for movement in (Dispatch(8192, 7168), Combine(8192, 7168)):
         yield Case(movement)
         yield Case(Backward(movement))
@@ -177,6 +196,7 @@ def cpu_cases() -> Iterator[Case]:
     yield Case(replace(_BIASED, tokens=8192), quick=True)
     for router in (_GROUPED, _PLAIN):
         yield Case(replace(router, tokens=8192))
+    yield from (Case(Route(f"k{top_k}", 4096, top_k, tokens=1024)) for top_k in (32, 33))
     yield Case(PlanDispatch(8192, 7168))
     for movement in (Dispatch(512, 4096), Combine(512, 4096)):
         yield Case(movement)

@@ -11,10 +11,10 @@ using namespace gpu;
 template <class Lanes, class Spec>
 __global__ void __launch_bounds__(kLossThreads<Lanes>)
     backward_kernel(const __grid_constant__ LossBackwardProblem problem, bool vectorized) {
-  pdl_trigger_and_wait();
   const LossInputs& inputs = problem.inputs;
   const RowOptions options = RowOptions::of<Lanes, Spec>(inputs, vectorized);
-  const LossChunk chunk = inputs.chunk(blockIdx.x);
+  const LossChunk& chunk = chunk_of_block(inputs);
+  pdl_trigger_and_wait();
   const float grad_loss = *problem.grad_loss;
   typename Lanes::Floats slopes;
   Lanes::each([&](int j) {

@@ -1,7 +1,7 @@
 // The router losses, forward. A block takes one chunk of rows (rows.cuh), and all its warps have the same
 // role. Each lane adds its experts' probabilities and picks up in registers. At the end the warps add theirs
 // through shared memory, a float for each warp and expert, into the chunk's row of partial sums. A column sum
-// follows, and then `finish_kernel` turns the sums into the loss.
+// follows, and then finish.cu turns the sums into the loss.
 #include "ops/losses/cuda/rows.cuh"
 
 namespace moesaic {
@@ -9,14 +9,22 @@ namespace {
 
 using namespace gpu;
 
+// Adds `weight` to the picks of the row's top k. Returns its best tagged key.
 template <class Lanes>
-__device__ __forceinline__ void count_picks(int top_k, DType dtype, const typename Lanes::Floats& logits,
-                                            float weight, typename Lanes::Floats& picks) {
+__device__ __forceinline__ uint32_t count_picks(int top_k, DType dtype, const typename Lanes::Floats& logits,
+                                                float weight, typename Lanes::Floats& picks) {
   typename Lanes::Keys keys;
   Lanes::each([&](int j) { keys[j] = Lanes::tagged(ordered_key(logits[j]), j, Lanes::kIndexMask); });
-  uint32_t bound = 0;
-#pragma unroll 4
-  for (int r = 0; r < top_k; ++r) bound = Lanes::next_below(keys, bound);
+  const uint32_t best = Lanes::next_below(keys, 0);
+  uint32_t bound = best;
+  // The kernel is bound by integer instructions, of which a loop's own would be a sixth at the usual k.
+  if (top_k == 8 && Lanes::kPerLane <= 8) {
+#pragma unroll
+    for (int r = 1; r < 8; ++r) bound = Lanes::next_below(keys, bound);
+  } else {
+#pragma unroll(Lanes::kPerLane <= 16 ? 4 : 1)
+    for (int r = 1; r < top_k; ++r) bound = Lanes::next_below(keys, bound);
+  }
   // Only float32 loses bits to the tag, and only the last pick against the first loser matters.
   if (dtype == DType::Float32 &&
       __any_sync(kAllLanes, Lanes::may_tie(bound, Lanes::next_below(keys, bound)) && weight != 0)) {
@@ -29,20 +37,25 @@ __device__ __forceinline__ void count_picks(int top_k, DType dtype, const typena
   Lanes::each([&](int j) {
     if (keys[j] >= bound) picks[j] += weight;
   });
+  return best;
 }
 
-// Returns whether all ids are in range.
+// Counts the given ids of this lane group's rows. Returns whether all are in range.
 template <class Lanes>
-__device__ __forceinline__ bool count_given_picks(const LossPartialsProblem& problem, int layer,
-                                                  int64_t token, float weight,
+__device__ __forceinline__ bool count_given_picks(const LossPartialsProblem& problem, const LossChunk& chunk,
                                                   typename Lanes::Floats& picks) {
   bool in_range = true;
-  for (int r = 0; r < problem.inputs.top_k; ++r) {
-    const int64_t id = problem.id(layer, token, r);
-    in_range &= id >= -1 && id < problem.inputs.experts;
-    Lanes::each([&](int j) {
-      if (Lanes::expert(j) == static_cast<int>(id)) picks[j] += weight;
-    });
+  for (int64_t token = chunk.begin + threadIdx.x / Lanes::kLanes; token < chunk.end;
+       token += kLossThreads<Lanes> / Lanes::kLanes) {
+    const float weight = problem.inputs.weight(token);
+#pragma unroll 2
+    for (int r = 0; r < problem.inputs.top_k && weight != 0; ++r) {
+      const int64_t id = problem.id(chunk.layer, token, r);
+      in_range &= id >= -1 && id < problem.inputs.experts;
+      Lanes::each([&](int j) {
+        if (Lanes::expert(j) == static_cast<int>(id)) picks[j] += weight;
+      });
+    }
   }
   return in_range;
 }
@@ -74,24 +87,37 @@ __device__ __forceinline__ void sum_over_lane_groups(typename Lanes::Floats& val
   }
 }
 
-template <class Lanes, class Spec>
-__global__ void __launch_bounds__(kLossThreads<Lanes>)
+// Rows of 896 experts just fit the registers of two blocks to a multiprocessor, if the compiler is told.
+template <class Lanes>
+constexpr int kMinBlocks = Lanes::kPerLane == 28 ? 2 : 0;
+
+template <class Lanes, class Spec, bool kZ>
+__global__ void __launch_bounds__(kLossThreads<Lanes>, kMinBlocks<Lanes>)
     partials_kernel(const __grid_constant__ LossPartialsProblem problem, bool vectorized) {
-  pdl_trigger_and_wait();
   const LossInputs& inputs = problem.inputs;
-  const RowOptions options = RowOptions::of<Lanes, Spec>(inputs, vectorized);
-  const LossChunk chunk = inputs.chunk(blockIdx.x);
+  RowOptions options = RowOptions::of<Lanes, Spec>(inputs, vectorized);
+  options.z = kZ;
+  if (kZ) options.score = Score::Softmax;
+  const LossChunk& chunk = chunk_of_block(inputs);
+  pdl_trigger_and_wait();
   if (threadIdx.x == 0) problem.note_segment(blockIdx.x, chunk);
   typename Lanes::Floats probabilities = {};
   typename Lanes::Floats picks = {};
   float squares = 0;
   float rows = 0;
   for_each_row<Lanes>(
-      inputs, chunk, options, [&](int64_t token, float weight, const typename Lanes::Floats& logits) {
+      inputs, chunk, options, [&](int64_t, float weight, const typename Lanes::Floats& logits) {
         if (Lanes::kLanes >= kWarp && weight == 0) return;
         rows += weight;
+        float top = 0;
+        if constexpr (Spec::kSpecialized) {
+          // The tag takes nothing from a bfloat16 logit, so the best key still holds the largest.
+          const uint32_t best = count_picks<Lanes>(inputs.top_k, options.dtype, logits, weight, picks);
+          top = __uint_as_float(__float_as_uint(key_value(best)) & 0xffff0000U);
+        } else {
+          top = Lanes::top(logits);
+        }
         typename Lanes::Floats scores;
-        const float top = Lanes::top(logits);
         Lanes::score(options.score, logits, top, scores);
         const float sum = Lanes::sum(scores);
         if (options.z) {
@@ -101,10 +127,11 @@ __global__ void __launch_bounds__(kLossThreads<Lanes>)
         }
         const float share = weight * inverse_score_sum(options.score, sum);
         Lanes::each([&](int j) { probabilities[j] = fmaf(scores[j], share, probabilities[j]); });
-        if (Spec::kSpecialized || !problem.has_ids)
-          return count_picks<Lanes>(inputs.top_k, options.dtype, logits, weight, picks);
-        if (weight != 0 && !count_given_picks<Lanes>(problem, chunk.layer, token, weight, picks)) rows = kNaN;
+        if (!Spec::kSpecialized && !problem.has_ids)
+          count_picks<Lanes>(inputs.top_k, options.dtype, logits, weight, picks);
       });
+  if (!Spec::kSpecialized && !kZ && problem.has_ids && !count_given_picks<Lanes>(problem, chunk, picks))
+    rows = kNaN;
 
   float* sums = problem.sums(blockIdx.x);
   rows = reduce_block(Lanes::lane() == 0 ? rows : 0, Sum{});
@@ -118,33 +145,15 @@ __global__ void __launch_bounds__(kLossThreads<Lanes>)
   sum_over_lane_groups<Lanes>(picks, options.experts, sums + options.experts);
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
-    finish_kernel(const __grid_constant__ LossFinishProblem problem) {
-  pdl_trigger_and_wait();
-  int live = 0;
-  for (int64_t segment = threadIdx.x; segment < problem.segments; segment += blockDim.x)
-    live += problem.weight(segment) != 0;
-  live = reduce_block(live, Sum{});
-  double sum = 0;
-  for (int64_t i = threadIdx.x; i < problem.segments * problem.columns(); i += blockDim.x) {
-    sum += problem.term(i / problem.columns(), static_cast<int>(i % problem.columns()), live);
-  }
-  sum = reduce_block(sum, Sum{});
-  if (threadIdx.x == 0) *problem.loss = static_cast<float>(sum);
-}
-
 }  // namespace
 
 template <>
 void LossPartialsProblem::run<Backend::Cuda>(const Context& context) const {
   with_loss_specialization(inputs, true, has_ids, [&]<class Lanes, class Spec>(Lanes, Spec, bool vectorized) {
-    launch(context, partials_kernel<Lanes, Spec>, {inputs.chunks(), kLossThreads<Lanes>}, *this, vectorized);
+    const auto kernel =
+        inputs.z ? partials_kernel<Lanes, GenericRows, true> : partials_kernel<Lanes, Spec, false>;
+    launch(context, kernel, {inputs.chunks(), kLossThreads<Lanes>}, *this, vectorized);
   });
-}
-
-template <>
-void LossFinishProblem::run<Backend::Cuda>(const Context& context) const {
-  launch(context, finish_kernel, {1, threads_for(segments * columns())}, *this);
 }
 
 }  // namespace moesaic

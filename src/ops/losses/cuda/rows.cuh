@@ -29,6 +29,14 @@ struct RowOptions {
   }
 };
 
+// Finding the chunk takes several divisions. Kept in shared memory, it also leaves the registers to the rows.
+__device__ __forceinline__ const LossChunk& chunk_of_block(const LossInputs& inputs) {
+  __shared__ LossChunk chunk;
+  if (threadIdx.x == 0) chunk = inputs.chunk(blockIdx.x);
+  __syncthreads();
+  return chunk;
+}
+
 // Calls `body(token, weight, logits)` for the chunk's rows. A masked row is not read, and comes as zeros with
 // weight 0. So do tokens past the chunk's end, where a shuffle needs the rest of the warp.
 template <class Lanes, class Body>
@@ -37,8 +45,8 @@ __device__ __forceinline__ void for_each_row(const LossInputs& inputs, const Los
   constexpr int kThreads = kLossThreads<Lanes>;
   constexpr int kLaneGroups = kThreads / Lanes::kLanes;
   constexpr int kRowsPerWarp = kWarp / Lanes::kWarpLanes;
-  constexpr int kAhead =
-      3 * kLaneGroups;  // rows on their way to L2, which is all that hides memory's latency
+  // Rows on their way to L2, which is all that hides the latency of memory.
+  constexpr int kAhead = 3 * kLaneGroups;
   struct alignas(16) Entry {
     const char* row;
     float weight;
@@ -46,12 +54,16 @@ __device__ __forceinline__ void for_each_row(const LossInputs& inputs, const Los
   __shared__ Entry entries[kThreads];
   const int prefetched_byte =
       min(Lanes::lane() * Lanes::kPerLane, options.experts - 1) * size_of(options.dtype);
-  for (int64_t first = chunk.begin; first < chunk.end; first += kThreads) {
-    const int rows = static_cast<int>(min(chunk.end - first, int64_t{kThreads}));
-    const int64_t own = first + min(static_cast<int>(threadIdx.x), rows - 1);
+  // The shuffle tells the compiler that the warp agrees on it.
+  const int length = __shfl_sync(kAllLanes, static_cast<int>(chunk.end - chunk.begin), 0);
+  for (int first = 0; first < length; first += kThreads) {
+    const int rows = min(length - first, kThreads);
     __syncthreads();
-    entries[threadIdx.x] = {inputs.layers[chunk.layer].logits.at(own),
-                            threadIdx.x < rows ? inputs.weight(own) : 0};
+    if (threadIdx.x < (rows + kWarp - 1) / kWarp * kWarp) {
+      const int64_t own = chunk.begin + first + min(static_cast<int>(threadIdx.x), rows - 1);
+      entries[threadIdx.x] = {inputs.layers[chunk.layer].logits.at(own),
+                              threadIdx.x < rows ? inputs.weight(own) : 0};
+    }
     __syncthreads();
     const int lane_group = Lanes::kLanes == kWarp ? warp_id() : threadIdx.x / Lanes::kLanes;
     for (int r = lane_group + kLaneGroups; r < min(lane_group + kAhead, rows); r += kLaneGroups)
@@ -62,7 +74,7 @@ __device__ __forceinline__ void for_each_row(const LossInputs& inputs, const Los
       typename Lanes::Floats logits = {};
       if (entry.weight != 0)
         Lanes::load_logits(entry.row, options.dtype, options.experts, options.vectorized, logits);
-      body(first + r, entry.weight, logits);
+      body(chunk.begin + first + r, entry.weight, logits);
     }
   }
 }

@@ -77,9 +77,10 @@ bool select_experts(const RouteProblem& problem, Row& row, int32_t* ids) {
   const Gate& gate = problem.gate;
   if (!problem.ranks_by_logit()) {
     const float inverse = gate.score == Score::Softmax ? 1 / row.sum : 1;
+    const auto* bias = static_cast<const float*>(problem.bias);
     for_each_vector(gate.experts, [&](int64_t e, int count) {
       const Floats score = load(row.scores + e) * inverse;
-      store(row.scores + e, problem.bias != nullptr ? score + load(problem.bias + e, count) : score);
+      store(row.scores + e, bias != nullptr ? score + load(bias + e, count) : score);
     });
   }
   uint32_t keys[kMaxExperts];

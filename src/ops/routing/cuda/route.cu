@@ -53,6 +53,65 @@ __device__ __forceinline__ Picks<Lanes> given_picks(const RouteProblem& problem,
   return picks;
 }
 
+// What k maxima of tagged keys found.
+struct Maxima {
+  uint32_t last;  // the k-th tagged key
+  bool near_tie;  // whether one of this lane's picks agrees above the tag with the pick before, or with NaN
+};
+
+template <class Lanes, int kUnroll>
+__device__ __forceinline__ Maxima take_maxima(const typename Lanes::Keys& tagged, int top_k, uint32_t flip,
+                                              Picks<Lanes>& picks) {
+  Maxima found{0, false};
+  picks.each(top_k, [&](int slot) {
+    const int rounds = picks.count_in(slot, top_k);
+    const uint32_t before_slot = slot == 0 ? kNaNKey : found.last;
+    uint32_t own = 0;
+#pragma unroll kUnroll
+    for (int r = 0; r < rounds; ++r) {
+      found.last = Lanes::next_below(tagged, found.last);
+      if (r == picks.lane()) own = found.last;
+    }
+    const uint32_t neighbour = __shfl_up_sync(kAllLanes, own, 1);
+    found.near_tie |=
+        picks.lane() < rounds && Lanes::may_tie(own, picks.lane() == 0 ? before_slot : neighbour);
+    picks.ids[slot] = (own & Lanes::kIndexMask) ^ flip;
+  });
+  return found;
+}
+
+// Selects again after a near tie, on the whole keys. `floor` is a key that all picks reach.
+template <class Lanes>
+__device__ __forceinline__ void break_ties(typename Lanes::Keys& keys, uint32_t floor, int top_k,
+                                           uint32_t flip, Picks<Lanes>& picks) {
+  constexpr uint32_t kSpan = ~0U / (Lanes::kIndexMask + 1);
+  const uint32_t best = Lanes::next_below(keys, 0);
+  picks.invalid = best == kNaNKey;
+  // The picks usually lie so close together that their distances from the floor leave room for a tag.
+  if (__all_sync(kAllLanes, best - floor < kSpan && floor > 0)) {
+    Lanes::each([&](int j) {
+      keys[j] = (max(keys[j], floor - 1) - (floor - 1)) * (Lanes::kIndexMask + 1) + (Lanes::expert(j) ^ flip);
+    });
+    take_maxima<Lanes, 1>(keys, top_k, flip, picks);
+    return;
+  }
+  picks.each(top_k, [&](int slot) {
+#pragma unroll 1
+    for (int r = 0; r < picks.count_in(slot, top_k); ++r) {
+      const int winner = Lanes::pop_best(keys, flip);
+      if (r == picks.lane()) picks.ids[slot] = winner;
+    }
+  });
+}
+
+// Whether the tag takes only zeros from these floats, as it does from 16-bit logits, widened or not.
+template <class Lanes>
+__device__ __forceinline__ bool have_room_for_tags(const typename Lanes::Keys& keys) {
+  uint32_t low_bits = 0;
+  Lanes::each([&](int j) { low_bits |= keys[j] == 0 ? 0 : __float_as_uint(key_value(keys[j])); });
+  return (low_bits & Lanes::kIndexMask) == 0;
+}
+
 template <class Lanes, int kUnroll>
 __device__ __forceinline__ Picks<Lanes> select(const RouteProblem& problem, typename Lanes::Keys& keys,
                                                bool lane_competes) {
@@ -62,35 +121,19 @@ __device__ __forceinline__ Picks<Lanes> select(const RouteProblem& problem, type
   const uint32_t kept_bits = lane_competes ? ~0U : 0;
   Lanes::each([&](int j) { tagged[j] = Lanes::tagged(keys[j] & kept_bits, j, flip); });
   Picks<Lanes> picks;
-  uint32_t bound = 0;
-  bool near_tie = false;
-  picks.each(top_k, [&](int slot) {
-    const int rounds = picks.count_in(slot, top_k);
-    const uint32_t before_slot = bound;
-    uint32_t own = 0;
-#pragma unroll kUnroll
-    for (int r = 0; r < rounds; ++r) {
-      bound = Lanes::next_below(tagged, bound);
-      if (r == picks.lane()) own = bound;
-    }
-    const uint32_t neighbour = __shfl_up_sync(kAllLanes, own, 1);
-    near_tie |= picks.lane() < rounds && Lanes::may_tie(own, picks.lane() == 0 ? before_slot : neighbour);
-    picks.ids[slot] = (own & Lanes::kIndexMask) ^ flip;
-    if (slot == 0) picks.invalid = Lanes::may_tie(__shfl_sync(kAllLanes, own, 0, picks.kLanes), kNaNKey);
-  });
-  // The keys of 16-bit logits lose nothing to the tag.
-  if (problem.ranks_by_logit() && problem.gate.dtype != DType::Float32) return picks;
-  if (!__any_sync(kAllLanes, Lanes::may_tie(bound, Lanes::next_below(tagged, bound)) || near_tie))
+  picks.invalid = false;
+  const Maxima found = take_maxima<Lanes, kUnroll>(tagged, top_k, flip, picks);
+  // Of 16-bit logits only NaN is in doubt, and it would be the first pick.
+  const bool doubtful =
+      problem.ranks_by_logit() && problem.gate.dtype != DType::Float32
+          ? found.near_tie && picks.lane() == 0
+          : Lanes::may_tie(found.last, Lanes::next_below(tagged, found.last)) || found.near_tie;
+  if (__builtin_expect(!__any_sync(kAllLanes, doubtful), true)) return picks;
+  if (!Lanes::kFillsBlock && problem.ranks_by_logit() &&
+      __all_sync(kAllLanes, have_room_for_tags<Lanes>(keys)))
     return picks;
-
   Lanes::each([&](int j) { keys[j] &= kept_bits; });
-  picks.each(top_k, [&](int slot) {
-#pragma unroll 1
-    for (int r = 0; r < picks.count_in(slot, top_k); ++r) {
-      const int winner = Lanes::pop_best(keys, flip);
-      if (r == picks.lane()) picks.ids[slot] = winner;
-    }
-  });
+  break_ties<Lanes>(keys, found.last & ~Lanes::kIndexMask, top_k, flip, picks);
   return picks;
 }
 
@@ -130,13 +173,17 @@ struct Top8 {
   static constexpr Score kScore = kKind;
 };
 
-// Blocks to a multiprocessor, or 0 for no demand. At full occupancy, 8192 tokens of DeepSeek-V3 take one
-// wave.
+// Blocks to a multiprocessor, or 0 for no demand.
 template <class Lanes, class Choice>
 constexpr int min_blocks() {
 #if __CUDA_ARCH__ == 900
-  if (std::is_same_v<Choice, Top8<Score::Sigmoid>> && Lanes::kPerLane <= 8) return 16;
+  // The most that leave enough registers. At 8192 tokens, occupancy decides the number of waves.
+  if (std::is_same_v<Choice, Top8<Score::Sigmoid>> && Lanes::kPerLane <= 8)
+    return Lanes::kPerLane <= 5 ? 16 : 12;
 #endif
+  // Left alone, the compiler spends registers on loads in flight that other warps would hide as well.
+  if (Lanes::kPerLane >= 24)
+    return (Lanes::kPerLane == 24 ? 640 : 512) / RoutePlan::threads_for(Lanes::kLayout);
   return 0;
 }
 
@@ -167,13 +214,19 @@ __device__ __forceinline__ Picks<Lanes> best_picks(const RouteProblem& problem, 
   if (problem.gate.experts < Lanes::kCapacity)
     Lanes::each([&](int j) { keys[j] = Lanes::expert(j) < problem.gate.experts ? keys[j] : 0; });
   bool survives = true;
-  if (!Lanes::kInterleaved && plan.lanes_per_group > 0) {
-    // As constants, the usual 8 groups unroll both of its loops.
-    survives = Spec::kSpecialized && problem.groups == 8
-                   ? own_group_survives<Lanes>(problem, 8, Lanes::kLanes / 8, keys)
-                   : own_group_survives<Lanes>(problem, problem.groups, plan.lanes_per_group, keys);
-  } else if (!Spec::kSpecialized && problem.groups > 1) {
-    drop_weak_groups<Lanes>(problem, keys);
+  if (problem.groups > 1) {
+    const bool on_lanes = !Lanes::kInterleaved && plan.lanes_per_group > 0;
+    if (Spec::kSpecialized && problem.groups == 8) {
+      // As constants, the usual 8 groups unroll both of its loops.
+      survives = own_group_survives<Lanes>(problem, 8, Lanes::kLanes / 8, best_two<Lanes>(keys));
+    } else if (Spec::kSpecialized || (on_lanes && __popc(plan.lanes_per_group) == 1)) {
+      survives =
+          own_group_survives<Lanes>(problem, problem.groups, plan.lanes_per_group, best_two<Lanes>(keys));
+    } else if (on_lanes) {
+      survives = own_uneven_group_survives<Lanes>(problem, plan, best_two<Lanes>(keys));
+    } else {
+      drop_weak_groups<Lanes>(problem, plan, keys);
+    }
   }
   return select<Lanes, larger(Choice::kTopK, Lanes::kInterleaved ? 1 : 4)>(problem, keys, survives);
 }
@@ -193,9 +246,20 @@ __global__ void __launch_bounds__(RoutePlan::threads_for(Lanes::kLayout), min_bl
 
   typename Lanes::Floats values;
   typename Lanes::Floats bias;
-  if (problem.bias != nullptr) Lanes::load(problem.bias, gate.experts, plan.vectorized, 0, bias);
+
+  // Loaded early, the bias arrives with the logits. Wide rows have no registers to spare for that, and
+  // widening a 16-bit one would wait for it.
+  constexpr bool kEarlyBias = !Lanes::kInterleaved;
+  if (kEarlyBias && problem.bias != nullptr && problem.bias_dtype == DType::Float32)
+    Lanes::load(static_cast<const float*>(problem.bias), gate.experts, plan.vectorized, 0, bias);
   Lanes::load_logits(row, gate.dtype, gate.experts, plan.vectorized, values);
-  const double mask = problem.mask.number_or(source, 1.0);
+  bool live = true;
+  bool bad_mask = false;
+  if (problem.mask) {
+    const double weight = problem.mask.number_or(source, 1.0);
+    live = weight != 0;
+    bad_mask = !is_mask_weight(weight);
+  }
 
   float top = 0;
   float sum = 1;
@@ -206,6 +270,8 @@ __global__ void __launch_bounds__(RoutePlan::threads_for(Lanes::kLayout), min_bl
     if (gate.score == Score::Softmax) sum = Lanes::sum(scores);
     const float inverse = Math<float>::reciprocal(sum);
     if (problem.bias != nullptr) {
+      if (!kEarlyBias || __builtin_expect(problem.bias_dtype != DType::Float32, false))
+        Lanes::load_logits(problem.bias, problem.bias_dtype, gate.experts, plan.vectorized, bias);
       Lanes::each([&](int j) { values[j] = fmaf(scores[j], inverse, bias[j]); });
     } else if (problem.groups > 1) {
       Lanes::each([&](int j) { values[j] = scores[j] * inverse; });
@@ -214,8 +280,8 @@ __global__ void __launch_bounds__(RoutePlan::threads_for(Lanes::kLayout), min_bl
 
   Picks<Lanes> picks = problem.given_ids ? given_picks<Lanes>(problem, source)
                                          : best_picks<Lanes, Spec, Choice>(problem, plan, values);
-  if (problem.mask) picks.invalid |= !is_mask_weight(mask);
-  if (Lanes::lane() < kWarp) weigh<Lanes>(problem, token, row, picks, !problem.mask || mask != 0, top, sum);
+  picks.invalid |= bad_mask;
+  if (Lanes::lane() < kWarp) weigh<Lanes>(problem, token, row, picks, live, top, sum);
 }
 
 template <class Lanes, class Spec>
