@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.calls import cotangent
+from support.calls import cotangent, evaluate
 from support.compare import assert_near, assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
@@ -98,6 +98,27 @@ def test_the_gate_and_its_gradients_in_every_dtype(device, dtype):
         assert_near(actual.grad, wide.grad, absolute=1e-5)
 
 
+def test_the_gate_keeps_no_widened_copy_and_takes_no_other_dtype(device):
+    x, saved = torch.randn(64, 32, device=device, dtype=torch.bfloat16, requires_grad=True), []
+    for dtype in (torch.bfloat16, torch.float32):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            Router(32, 4, 2, device=device, dtype=dtype)(x)[2].sum().backward()
+    assert {each.dtype for each in saved if each.shape == x.shape} == {torch.bfloat16}
+    with pytest.raises(ValueError, match="float64"):
+        Router(32, 4, 2, device=device, dtype=torch.float64)(x.double())
+
+
+@pytest.mark.slow
+def test_an_exported_router_has_the_gradient(device, dtype):
+    router, x = (
+        Router(8, 4, 2, bias=True, device=device, dtype=dtype),
+        torch.randn(5, 8, device=device, dtype=dtype),
+    )
+    program = torch.export.export(router, (x,)).run_decompositions().module()
+    results = (evaluate(lambda x, each=each: each(x), {"x": x}, ["x"]) for each in (program, router))
+    assert_same_bits(*results)
+
+
 def picks_three_and_one(device):
     router = Router(2, 2, 1, bias=True, device=device)
     router.weight.data.copy_(torch.eye(2))
@@ -122,6 +143,7 @@ def test_loading_into_a_router_from_meta_gives_zero_counts(device, assign):
     router.load_state_dict(source.state_dict(), assign=assign)
     assert router.counts.tolist() == [0, 0]
     router(x)
+    router.load_state_dict({}, strict=False)
     router.update_bias(0.5)
     assert router.bias.tolist() == [-0.5, 0.5]
 

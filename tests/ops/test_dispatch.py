@@ -158,7 +158,11 @@ def check_update_bias_over_ranks(group, device):
     assert_same_bits((bias, own), (expected, counts[group.rank()]))
 
     first = group.rank() == 0
-    faults = [("counts", own - 60 * first, 0.25)] + [("rate", own, 0.25 + first)] * (group.size() > 1)
+    faults = [("counts", own - 60 * first, 0.25)]
+    if group.size() > 1:
+        faults += [("rate", own, rate) for rate in (0.25 + first, torch.tensor(0.25 + first, device=device))]
+    moesaic.update_bias(bias, own, 0.1 if first else torch.tensor(0.1, device=device), group=group)
+    assert bias.isfinite().all()
     for name, given, rate in faults:
         if device == "cpu":
             with pytest.raises(ValueError, match=name):

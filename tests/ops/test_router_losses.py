@@ -232,8 +232,10 @@ def check_sharded_loss(group, device, name, options, lengths):
 def check_bad_values_over_ranks(group, device):
     logits, first = normal(6, 8, device=device), group.rank() == 0
     bad_mask = torch.full((6,), -1.0 if first else 1.0, device=device)
-    for name, fault in [("top_k", {"top_k": 2 + first}), ("mask", {"top_k": 2, "mask": bad_mask})]:
-        if device == "cpu" and (first or name == "top_k"):
+    ids = distinct_ids(6, 2, 8, device=device) if first else None
+    for name, value in {"top_k": 2 + first, "share": first, "ids": ids, "mask": bad_mask}.items():
+        fault = {"top_k": 2, name: value}
+        if device == "cpu" and (first or name != "mask"):
             with pytest.raises(ValueError, match=name):
                 moesaic.balance_loss(logits, group=group, **fault)
         else:

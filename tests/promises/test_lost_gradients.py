@@ -6,6 +6,8 @@ from support.calls import evaluate, map_tensors
 from support.compare import assert_same_bits
 from support.inputs import normal, uniform
 from support.operations import differentiable, each_operation
+from torch._dynamo import compiled_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import moesaic
 
@@ -87,6 +89,26 @@ def test_an_exported_program_has_the_gradient(device, operation):
     trained = {name: arguments[name] for name in operation.differentiable}
     program = exported(function, map_tensors(torch.clone, trained))
     assert_same_bits(evaluate(lambda **given: program(given), trained, trained), operation.run(arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_graph_from_make_fx_has_the_gradient(device, pre_dispatch):
+    def function(x):
+        return x[:, :16] + moesaic.swiglu(x)
+
+    x = normal(3, 32, device=device)
+    graph = make_fx(function, pre_dispatch=pre_dispatch)(x)
+    assert_same_bits(*(evaluate(lambda x, each=each: each(x), {"x": x}, ["x"]) for each in (graph, function)))
+
+
+@pytest.mark.slow
+@each_operation(lambda operation: operation.name in ("route", "combine", "z_loss", "mhc_pre-4", "entropy"))
+def test_compiled_autograd_traces_the_backward_pass(device, operation):
+    arguments = operation.make(13, torch.float32, device)
+    with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        result = operation.run(arguments)
+    assert_same_bits(result, operation.run(arguments))
 
 
 WRITERS = {

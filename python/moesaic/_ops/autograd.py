@@ -54,7 +54,11 @@ class _Rule:
             itemgetter(op.names.index(inputs[0])) if self.takes_layers else _picker(inputs, op.names)
         )
         self._refused = [op.names.index(name) for name in refused]
-        methods = {"forward": staticmethod(self.forward), "backward": staticmethod(self.backward)}
+        # Compiled autograd traces only plain functions, not bound methods.
+        methods = {
+            "forward": staticmethod(lambda ctx, *arguments: self.forward(ctx, *arguments)),
+            "backward": staticmethod(lambda ctx, *grads: self.backward(ctx, *grads)),
+        }
         self._function: Any = type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
         # Function.apply spends microseconds on what only torch.func needs, and then calls this.
         self._record = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
@@ -118,7 +122,8 @@ class Gradient(_Rule):
 
         self._backward, self._fixed, self._saved_count = backward, tuple(fixed.values()), len(saved)
         self._saved_of, self._options_of = _picker(saved, known), _picker(options, known)
-        self._arguments_of = _picker(backward.names, [*fixed, *options, *grads, *saved, *layers, *flags])
+        known_in_backward = [*fixed, *options, *grads, *saved, *layers, *flags]
+        self._argument_indices = tuple(known_in_backward.index(name) for name in backward.names)
         self._only_for = [
             (known.index(name), 1 + self.inputs.index(user)) for name, user in (only_for or {}).items()
         ]
@@ -151,7 +156,7 @@ class Gradient(_Rule):
         if self.takes_layers:
             saved = (*saved[: self._saved_count], saved[self._saved_count :])
         known = (*self._fixed, *ctx.options, *grads, *saved, *ctx.needs_input_grad)
-        results = self._backward.run(self._arguments_of(known))
+        results = self._backward.run([known[index] for index in self._argument_indices])
         if self.takes_layers:
             return None, *_split_like(results, saved[-1])
         return (None, *results) if type(results) is tuple else (None, results)

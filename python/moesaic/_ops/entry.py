@@ -19,7 +19,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    DispatchKey,
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.compiler import is_compiling
 
 from moesaic._ops import checks as check
@@ -48,6 +55,10 @@ def is_observed() -> bool:
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
+        or (
+            _is_torch_function_mode_enabled()
+            and _dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+        )
     )
 
 

@@ -8,9 +8,16 @@ from torch import Tensor
 from moesaic._ops.autograd import Gradient, InPlace
 from moesaic._ops.op import no_results, python_op
 
+_NARROW = (torch.bfloat16, torch.float16)
+
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    logits = torch.mm(x.reshape(-1, x.shape[-1]), weight.t(), out_dtype=torch.float32)
+    rows = x.reshape(-1, x.shape[-1])
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        if x.is_cuda and x.dtype == weight.dtype:
+            logits = torch.mm(rows, weight.t(), out_dtype=torch.float32)
+        else:
+            logits = rows.float() @ weight.float().t()
     # Autograd must not take the result for a view.
     return logits.view(*x.shape[:-1], weight.shape[0]).data
 
@@ -18,10 +25,13 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
 def _product_backward(
     grad_out_logits: Tensor, x: Tensor, weight: Tensor, with_grad_x: bool, with_grad_weight: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad = grad_out_logits.reshape(-1, weight.shape[0]).to(x.dtype)
-    with torch.autocast(x.device.type, enabled=False):
-        grad_x = (grad @ weight).view(x.shape) if with_grad_x else None
-        return grad_x, grad.t() @ x.reshape(-1, x.shape[-1]) if with_grad_weight else None
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    grad = grad_out_logits.reshape(-1, weight.shape[0]).to(dtype)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return (
+            (grad @ weight.to(dtype)).to(x.dtype).view(x.shape) if with_grad_x else None,
+            (grad.t() @ x.reshape(-1, x.shape[-1]).to(dtype)).to(weight.dtype) if with_grad_weight else None,
+        )
 
 
 def _product_layouts(x: Tensor, weight: Tensor) -> dict[str, Tensor]:
@@ -29,6 +39,7 @@ def _product_layouts(x: Tensor, weight: Tensor) -> dict[str, Tensor]:
 
 
 # Tensor cores give fp32 sums of 16-bit products directly, but PyTorch has no derivative for that form of mm.
+# Nor should backward keep a widened copy of x.
 _gate = python_op("gate", "(Tensor x, Tensor weight) -> (Tensor out_logits)", _product, _product_layouts)
 Gradient(
     _gate,
@@ -48,11 +59,13 @@ Gradient(
 
 def gate_logits(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` with an fp32 result, also under autocast. Rounded to 16 bits, close logits would tie."""
+    if all(each.dtype in (*_NARROW, torch.float32) for each in (x, weight)) and (
+        x.dtype in _NARROW or weight.dtype in _NARROW
+    ):
+        logits: Tensor = _gate.call(x=x, weight=weight)
+        return logits
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        if x.is_cuda and x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16):
-            logits: Tensor = _gate.call(x=x, weight=weight)
-            return logits
-        return torch.nn.functional.linear(x.float(), weight.float())
+        return torch.nn.functional.linear(x, weight)
 
 
 def _count_once(counts: Tensor, ids: Tensor, **_: Any) -> None:

@@ -1,7 +1,6 @@
 """Process groups as arguments of ops, and sums over their ranks."""
 
 import weakref
-import zlib
 from typing import Any
 
 import torch
@@ -32,18 +31,18 @@ def resolve(name: str) -> dist.ProcessGroup:
 
 
 def agreed_sum(
-    values: Tensor, group: dist.ProcessGroup, settings: dict[str, Any], call: str, poison: float
+    values: Tensor, fingerprint: Tensor, group: dist.ProcessGroup, complaint: str, poison: float
 ) -> Tensor:
-    """The sum of 64-bit `values` over the ranks, which must all have been called with the same `settings`.
+    """The sum of 64-bit `values` over the ranks, which must all have the same `fingerprint` of their options.
 
-    A fingerprint of them travels with the values. If they differ, the CPU raises and CUDA gives `poison`.
+    It is one whole number of 32 bits, and travels with the values. If the ranks differ, the CPU raises
+    `complaint` and CUDA gives `poison`.
     """
-    fingerprint = zlib.crc32(repr(settings).encode())
-    message = torch.nn.functional.pad(values.flatten(), (0, 1), value=fingerprint)
+    message = torch.cat([values.flatten(), fingerprint := fingerprint.to(values.dtype).view(1)])
     dist.all_reduce(message, group=group)
-    total, agreed = message[:-1].view(values.shape), message[-1] == fingerprint * group.size()
+    total, agreed = message[:-1].view(values.shape), message[-1] == fingerprint[0] * group.size()
     if not values.is_cpu:
         return total.where(agreed, poison)
     if not agreed:
-        raise ValueError(f"{call}: all ranks of group must pass the same {', '.join(settings)}")
+        raise ValueError(complaint)
     return total

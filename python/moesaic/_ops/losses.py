@@ -1,6 +1,7 @@
 """Router losses over one layer or many."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -84,8 +85,15 @@ class _Loss:
 
     def _over_ranks(self, group: str, share: bool, **arguments: Any) -> Any:
         settings = {name: value for name, value in arguments.items() if type(value) is int}
+        settings |= {"share": share} | ({"ids": bool(arguments["ids"])} if "ids" in arguments else {})
         reduce = partial(
-            groups.agreed_sum, group=groups.resolve(group), settings=settings, call=self.name, poison=math.nan
+            groups.agreed_sum,
+            fingerprint=arguments["logits"][0].new_full(
+                (), zlib.crc32(repr(settings).encode()), dtype=torch.float64
+            ),
+            group=groups.resolve(group),
+            complaint=f"{self.name}: all ranks of group must agree on {', '.join(settings)}",
+            poison=math.nan,
         )
         try:
             own = self._statistics.run_with(arguments)

@@ -61,6 +61,8 @@ class Op:
         try:
             if not is_observed():
                 return self.direct(*values)
+            if torch.compiler.is_dynamo_compiling():  # a backward op, under compiled autograd
+                return self.overload(*values)
             with torch._C._AutoDispatchBelowADInplaceOrView():
                 return self.overload(*values)
         except (RuntimeError, ValueError) as error:
@@ -91,6 +93,9 @@ class Op:
         """Raises the error that `error` stands for, if any. The stable ABI loses a C++ error's type."""
         message = str(error)
         if "out of memory" in message and not isinstance(error, torch.OutOfMemoryError):
+            # After a fault in a kernel every allocation fails. Then this raises the real error.
+            if "CUDA" in message:
+                torch.cuda.mem_get_info((values[0][0] if isinstance(values[0], list) else values[0]).device)
             raise torch.OutOfMemoryError(message) from None
         if (refusal := _native.last_refusal()) and refusal in message:
             raise ValueError(refusal) from None

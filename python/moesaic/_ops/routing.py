@@ -173,10 +173,17 @@ def combine(rows: Tensor, weights: Tensor | None, plan: DispatchPlan) -> Tensor:
 def _update_bias_over_ranks(counts: Tensor, group: str, **arguments: Any) -> None:
     if counts.is_floating_point() or counts.is_complex() or counts.dtype == torch.bool:
         raise ValueError(f"update_bias: counts must be integers, got {counts.dtype}")
-    counts = counts.long()
-    settings = {"rate": arguments["rate"]}
+    counts, rate = counts.long(), arguments["rate_tensor"]
+    if rate is None:
+        rate = counts.new_full((), arguments["rate"], dtype=torch.float64)
+    elif rate.numel() != 1:
+        raise ValueError(f"update_bias: rate must have one element, got shape {list(rate.shape)}")
     total = groups.agreed_sum(
-        counts.where(counts >= 0, _BAD_COUNT), groups.resolve(group), settings, "update_bias", _BAD_COUNT
+        counts.where(counts >= 0, _BAD_COUNT),
+        rate.detach().float().view(torch.int32),
+        groups.resolve(group),
+        "update_bias: all ranks of group must pass the same rate",
+        _BAD_COUNT,
     )
     _update_bias.run_with(arguments | {"counts": total})
 

@@ -10,6 +10,12 @@ from moesaic import _ops
 from moesaic._ops.gate import count_picks, gate_logits
 
 
+def _is_exporting() -> bool:
+    """An exported program has no `update_bias` to spend counts, and may not change a plain attribute."""
+    # Under torch.compile, some versions of PyTorch claim to be exporting.
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
 class Router(nn.Module):
     """A linear gate with fp32 logits, followed by `moesaic.route`, whose options it takes.
 
@@ -80,7 +86,7 @@ class Router(nn.Module):
             self._widen_bias()
         logits = gate_logits(x, self.weight)
         weights, ids = _ops.route(logits, self.top_k, bias=self.bias, mask=mask, ids=ids, **self.options)
-        if self.training:
+        if self.training and not _is_exporting():
             self._move_counts(ids.device)
             count_picks.call(counts=self.counts, ids=ids)
         return weights, ids, logits
@@ -139,14 +145,14 @@ class Router(nn.Module):
         self._widen_bias()
         super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         self._widen_bias()
-        super()._load_from_state_dict(*arguments)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._exact_bias = None
         self._widen_bias()
-        # The picks so far were made by other weights.
         self._move_counts(self.weight.device)
-        self.counts.zero_()
+        if f"{prefix}weight" in state_dict:  # the picks so far were made by other weights
+            self.counts.zero_()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,5 +1,6 @@
-// Group-limited routing: only the experts of the best groups may win. A power of two of lanes stands for each
-// group. A group's rank is the number of groups that beat it, so nothing is sorted.
+// Group-limited routing: only the experts of the best expert groups may win. "Group" here always means an
+// expert group. Each is ranked by a power of two of lanes, which find its two best keys and then count the
+// groups that beat it, so nothing is sorted.
 #pragma once
 
 #include "ops/routing/plan.h"
@@ -51,7 +52,8 @@ __device__ __forceinline__ bool own_group_survives(const RouteProblem& problem, 
   return rank < problem.top_groups;
 }
 
-// For other groups, 2^group_shift lanes stand for each. They gather its keys and vote.
+// For groups whose experts do not lie on a power of two of lanes. 2^group_shift lanes are assigned to each
+// group, and gather its keys from where they are.
 template <class Lanes>
 struct GroupVote {
   const RouteProblem& problem;
@@ -61,7 +63,7 @@ struct GroupVote {
   int group = lane >> plan.group_shift;
   int place = lane & (lanes - 1);
 
-  // A bit for each lane: whether the group that it stands for survives.
+  // A bit for each lane: whether the group that it is assigned to survives.
   __device__ __forceinline__ uint32_t survivors(BestTwo two) const {
     return __ballot_sync(kAllLanes, own_group_survives<Lanes>(problem, problem.groups, lanes, two)) >>
            (lane_id() - lane);

@@ -84,10 +84,11 @@ __device__ __forceinline__ Maxima take_maxima(const typename Lanes::Keys& tagged
 template <class Lanes>
 __device__ __forceinline__ void break_ties(typename Lanes::Keys& keys, uint32_t floor, int top_k,
                                            uint32_t flip, Picks<Lanes>& picks) {
+  // The largest distance between keys that leaves room for a tag.
   constexpr uint32_t kSpan = ~0U / (Lanes::kIndexMask + 1);
   const uint32_t best = Lanes::next_below(keys, 0);
   picks.invalid = best == kNaNKey;
-  // The picks usually lie so close together that their distances from the floor leave room for a tag.
+  // The picks usually lie that close to the floor, and then their distances from it can be tagged exactly.
   if (__all_sync(kAllLanes, best - floor < kSpan && floor > 0)) {
     Lanes::each([&](int j) {
       keys[j] = (max(keys[j], floor - 1) - (floor - 1)) * (Lanes::kIndexMask + 1) + (Lanes::expert(j) ^ flip);
@@ -123,7 +124,7 @@ __device__ __forceinline__ Picks<Lanes> select(const RouteProblem& problem, type
   Picks<Lanes> picks;
   picks.invalid = false;
   const Maxima found = take_maxima<Lanes, kUnroll>(tagged, top_k, flip, picks);
-  // Of 16-bit logits only NaN is in doubt, and it would be the first pick.
+  // The tag overwrites only zeros of 16-bit logits. So only NaN needs the slow path, and it would be pick 0.
   const bool doubtful =
       problem.ranks_by_logit() && problem.gate.dtype != DType::Float32
           ? found.near_tie && picks.lane() == 0
@@ -173,11 +174,11 @@ struct Top8 {
   static constexpr Score kScore = kKind;
 };
 
-// Blocks to a multiprocessor, or 0 for no demand.
+// minBlocksPerMultiprocessor of __launch_bounds__; 0 leaves it unset.
 template <class Lanes, class Choice>
 constexpr int min_blocks() {
 #if __CUDA_ARCH__ == 900
-  // The most that leave enough registers. At 8192 tokens, occupancy decides the number of waves.
+  // As many blocks as fit without a spill, because occupancy decides how many waves 8192 tokens take.
   if (std::is_same_v<Choice, Top8<Score::Sigmoid>> && Lanes::kPerLane <= 8)
     return Lanes::kPerLane <= 5 ? 16 : 12;
 #endif
@@ -217,7 +218,7 @@ __device__ __forceinline__ Picks<Lanes> best_picks(const RouteProblem& problem, 
   if (problem.groups > 1) {
     const bool on_lanes = !Lanes::kInterleaved && plan.lanes_per_group > 0;
     if (Spec::kSpecialized && problem.groups == 8) {
-      // As constants, the usual 8 groups unroll both of its loops.
+      // As constants, the usual 8 groups unroll the loops of own_group_survives.
       survives = own_group_survives<Lanes>(problem, 8, Lanes::kLanes / 8, best_two<Lanes>(keys));
     } else if (Spec::kSpecialized || (on_lanes && __popc(plan.lanes_per_group) == 1)) {
       survives =
