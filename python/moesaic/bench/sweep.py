@@ -72,14 +72,20 @@ class _Subject:
     options: Sequence[dict[str, Any]] = ()
 
 
-_SCORES = [{"score": "sigmoid"}, {"score": "sqrt_softplus"}]
-_ROUTE_OPTIONS = [*_SCORES, {"renormalize": False}, {"ties": "highest"}, {"num_groups": 8, "top_groups": 4}]
-_QUANTIZE_OPTIONS = [
+_Options = list[dict[str, Any]]
+_SCORES: _Options = [{"score": "sigmoid"}, {"score": "sqrt_softplus"}]
+_ROUTE_OPTIONS: _Options = [
+    *_SCORES,
+    {"renormalize": False},
+    {"ties": "highest"},
+    {"num_groups": 8, "top_groups": 4},
+]
+_QUANTIZE_OPTIONS: _Options = [
     *({"scale_layout": layout} for layout in ("row", "tma")),
     *({"group_size": size} for size in (16, 32, 256)),
     {"dtype": torch.int8},
 ]
-_FILTERS = [
+_FILTERS: _Options = [
     *({"top_k": top_k} for top_k in (1, 50, 1000, 20000)),
     *({"top_p": top_p} for top_p in (0.5, 0.99)),
     {"min_p": 0.05},
@@ -143,7 +149,8 @@ def _series_of(subject: _Subject, usual_bytes: int, quick: bool) -> Iterator[Ser
     if usual.op != "plan_dispatch":
         dtypes = (torch.bfloat16, torch.float16, torch.float32)
         variants = [Variant(usual, str(dtype).removeprefix("torch."), dtype) for dtype in dtypes] + variants
-    yield Series(usual.op, "dtype and option", {"usual": usual} | {each.name: each for each in variants})
+    named: dict[int | str, Workload] = {each.name: each for each in variants}
+    yield Series(usual.op, "dtype and option", {"usual": usual, **named})
 
 
 def _around_powers(least: int, most: int, step: int, quick: bool) -> list[int]:
