@@ -54,9 +54,33 @@ MOESAIC_API void mhc_post_pre(const Context& context, const MhcUpdate& update, c
 MOESAIC_API void mhc_head(const Context& context, const View& residual, const MhcWeights& weights,
                           const MhcOptions& options, const Output& hidden, const Output& saved = {});
 
+/// A collapse whose weights are known beforehand.
+struct MhcCollapse {
+  View pre;                         ///< [..., n]
+  std::optional<View> norm_weight;  ///< [H]: RMSNorm on the layer input.
+  double norm_eps = 1e-6;
+};
+
+/// The new residual and the layer input of `mhc_post_pre` with `MhcOptions::pre`, bit for bit.
+MOESAIC_API void mhc_post_collapse(const Context& context, const MhcUpdate& update, const View& residual,
+                                   const MhcCollapse& collapse, const Output& new_residual,
+                                   const Output& layer_input);
+
+struct MhcCoefficients {
+  Output pre;    ///< [..., n]
+  Output post;   ///< [..., n, 1]
+  Output comb;   ///< [..., n, n]
+  Output saved;  ///< [..., rows of fn + 1], for the backward pass; optional.
+};
+
+/// The coefficients of `mhc_pre`, bit for bit. Nothing is collapsed, so `weights.norm_weight` and
+/// `options.pre` must be absent.
+MOESAIC_API void mhc_coefficients(const Context& context, const View& residual, const MhcWeights& weights,
+                                  const MhcOptions& options, const MhcCoefficients& outputs);
+
 /// The gradients that arrive at the outputs. An absent one is zero.
 struct MhcOutputGradients {
-  View layer_input;
+  std::optional<View> layer_input;  ///< Required with `norm_weight` or `MhcOptions::pre`.
   std::optional<View> post;
   std::optional<View> comb;
   std::optional<View> pre;
@@ -73,7 +97,7 @@ struct MhcPreGradients {
   Output pre;
 };
 
-/// Serves `mhc_head` too, which it tells by the size of `scale`.
+/// Also serves `mhc_coefficients`, and `mhc_head`, which it tells by the size of `scale`.
 MOESAIC_API void mhc_pre_backward(const Context& context, const MhcOutputGradients& incoming,
                                   const View& residual, const MhcWeights& weights, const MhcOptions& options,
                                   const View& saved, const MhcPreGradients& gradients);
@@ -95,5 +119,17 @@ MOESAIC_API void mhc_post_pre_backward(const Context& context, const MhcOutputGr
                                        const MhcOptions& options, const View& saved,
                                        const MhcPreGradients& gradients,
                                        const MhcUpdateGradients& update_gradients);
+
+struct MhcCollapseGradients {
+  Output pre;
+  Output norm_weight;  ///< Optional.
+};
+
+MOESAIC_API void mhc_post_collapse_backward(const Context& context, const View& grad_new_residual,
+                                            const View& grad_layer_input, const MhcUpdate& update,
+                                            const View& residual, const View& new_residual,
+                                            const MhcCollapse& collapse, const Output& grad_residual,
+                                            const MhcUpdateGradients& update_gradients,
+                                            const MhcCollapseGradients& collapse_gradients);
 
 }  // namespace moesaic

@@ -131,6 +131,59 @@ TEST(Mhc, GradientsMatchDifferences) {
   }
 }
 
+TEST(Mhc, TheShiftedFormSplitsExactly) {
+  for (const DType dtype : kFloatTypes) {
+    const Layer layer(dtype, 11, 4, 531);
+    const Tensor pre = Tensor::normal(DType::Float32, {11, 4});
+    MhcWeights weights = layer.weights();
+    weights.norm_weight = layer.norm.view;
+    Tensor mixed, own_pre, whole_mixed, whole_pre;
+    Results split, whole;
+    run([&](const Context& c) {
+      mhc_post_collapse(c, layer.update(), layer.residual.view, {pre.view, layer.norm.view}, mixed.out(),
+                        split.layer_input.out());
+    });
+    run([&](const Context& c) {
+      mhc_coefficients(c, mixed.view, layer.weights(), {},
+                       {own_pre.out(), split.post.out(), split.comb.out(), split.saved.out()});
+    });
+    run([&](const Context& c) {
+      MhcPreOutputs outputs = whole.out();
+      outputs.pre = whole_pre.out();
+      mhc_post_pre(c, layer.update(), layer.residual.view, weights, {.pre = pre.view}, whole_mixed.out(),
+                   outputs);
+    });
+    EXPECT_TRUE(mixed == whole_mixed && own_pre == whole_pre && split == whole);
+  }
+}
+
+TEST(Mhc, PostCollapseGradientsMatchDifferences) {
+  const Layer layer(DType::Float32, 11, 3, 137);
+  const Layer grads(DType::Float32, 11, 3, 137);
+  const Tensor pre = Tensor::normal(DType::Float32, {11, 3});
+  const MhcCollapse collapse{pre.view, layer.norm.view};
+  Tensor mixed, layer_input;
+  const auto loss = [&] {
+    run([&](const Context& c) {
+      mhc_post_collapse(c, layer.update(), layer.residual.view, collapse, mixed.out(), layer_input.out());
+    });
+    return dot(mixed, grads.residual) + dot(layer_input, grads.x);
+  };
+  loss();
+  Tensor d_residual, d_x, d_post, d_comb, d_pre, d_norm;
+  run([&](const Context& c) {
+    mhc_post_collapse_backward(c, grads.residual.view, grads.x.view, layer.update(), layer.residual.view,
+                               mixed.view, collapse, d_residual.out(),
+                               {d_x.out(), d_post.out(), d_comb.out()}, {d_pre.out(), d_norm.out()});
+  });
+  expect_gradient(layer.residual, d_residual, loss);
+  expect_gradient(layer.x, d_x, loss);
+  expect_gradient(layer.post, d_post, loss);
+  expect_gradient(layer.comb, d_comb, loss);
+  expect_gradient(pre, d_pre, loss);
+  expect_gradient(layer.norm, d_norm, loss);
+}
+
 TEST(Mhc, NamesTheWrongArgument) {
   const Layer layer(DType::Float32, 2, 4, 8);
   const View wrong = layer.x.view;
@@ -146,6 +199,10 @@ TEST(Mhc, NamesTheWrongArgument) {
   refused("rms_eps", layer.weights(), {.rms_eps = -1});
   refused("sinkhorn_iters", layer.weights(), {.sinkhorn_iters = 0});
   refused("pre", layer.weights(), {.pre = wrong});
+  expect_refused("norm_weight", [&](const Context& c) {
+    mhc_coefficients(c, layer.residual.view,
+                     {layer.fn.view, layer.scale.view, layer.base.view, layer.norm.view}, {}, {});
+  });
   expect_refused("comb", [&](const Context& c) {
     mhc_post(c, {wrong, layer.post.view, wrong}, layer.residual.view, results.post.out());
   });

@@ -18,11 +18,11 @@ using Kernel = MhcForwardPlan::Kernel;
 TEST(MhcPlan, TheSplitIgnoresTheTokenCount) {
   for (const DType dtype : {DType::BFloat16, DType::Float16, DType::Float32}) {
     for (const int hidden : {72, 2052, 4096, 7168, 16384}) {
-      const MhcForwardPlan one = plan_mhc_forward({dtype, 1, 4, hidden}, 24, kHopper);
+      const MhcForwardPlan one = plan_mhc_forward({dtype, 1, 4, hidden}, 24, true, kHopper);
       for (const int64_t tokens : {2, 17, 523, 8192, 1 << 20}) {
-        const MhcForwardPlan many = plan_mhc_forward({dtype, tokens, 4, hidden}, 24, kHopper);
-        EXPECT_EQ(many.slice_width, one.slice_width);
-        EXPECT_EQ(many.kernel == Kernel::Simt, one.kernel == Kernel::Simt);
+        const MhcForwardPlan many = plan_mhc_forward({dtype, tokens, 4, hidden}, 24, true, kHopper);
+        EXPECT_EQ(many.slices, one.slices);
+        EXPECT_EQ(many.kernel == Kernel::Tf32, one.kernel == Kernel::Tf32);
       }
     }
   }
@@ -30,14 +30,32 @@ TEST(MhcPlan, TheSplitIgnoresTheTokenCount) {
 
 TEST(MhcPlan, TheSinglePassNeedsSm90aAndAResidentGrid) {
   const MhcShape shape{DType::BFloat16, 8192, 4, 7168};
-  const MhcForwardPlan plan = plan_mhc_forward(shape, 24, kHopper);
+  const MhcForwardPlan plan = plan_mhc_forward(shape, 24, true, kHopper);
   EXPECT_EQ(plan.kernel, Kernel::SinglePass);
   EXPECT_LE(plan.groups * plan.slices, kHopper.multiprocessors);
-  EXPECT_EQ(plan_mhc_forward(shape, 24, kBlackwell).kernel, Kernel::Mma);
-  EXPECT_EQ(plan_mhc_forward(shape, 24, kAda).kernel, Kernel::Mma);
+  EXPECT_EQ(plan_mhc_forward(shape, 24, true, kBlackwell).kernel, Kernel::Mma);
+  EXPECT_EQ(plan_mhc_forward(shape, 24, true, kAda).kernel, Kernel::Mma);
+  EXPECT_EQ(plan_mhc_forward(shape, 24, false, kHopper).kernel, Kernel::Mma);
   gpu::DeviceInfo partition = kHopper;
   partition.multiprocessors = plan.slices - 1;
-  EXPECT_EQ(plan_mhc_forward(shape, 24, partition).kernel, Kernel::Mma);
+  EXPECT_EQ(plan_mhc_forward(shape, 24, true, partition).kernel, Kernel::Mma);
+}
+
+TEST(MhcPlan, CollapsesFitTheCardAndKeepTheOrderOfTheNorm) {
+  for (int hidden = 8; hidden < 40000; hidden += 248) {
+    for (const int64_t tokens : {1, 16, 48, 200, 8192}) {
+      for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
+        const MhcShape shape{DType::BFloat16, tokens, 4, hidden};
+        const int collapsers = plan_mhc_collapse_warps(shape, device);
+        const MhcPostCollapsePlan post = plan_mhc_post_collapse(shape, device);
+        ASSERT_LE(collapsers, max_collapse_warps(4));
+        ASSERT_LE(post.warps, MhcPostCollapsePlan::kMaxWarps);
+        ASSERT_TRUE(device.clusters || post.cluster == 1);
+        for (const int warps : {collapsers, post.cluster * post.warps})
+          ASSERT_TRUE(hidden > 32 * 256 ? 32 % warps == 0 : warps <= 32) << hidden << " " << tokens;
+      }
+    }
+  }
 }
 
 TEST(MhcPlan, BackwardFitsTheSharedMemoryAndCoversEveryToken) {
@@ -45,7 +63,7 @@ TEST(MhcPlan, BackwardFitsTheSharedMemoryAndCoversEveryToken) {
     const MhcShape shape{DType::BFloat16, tokens, 4, 4096};
     for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
       const MhcBackwardPlan plan = plan_mhc_backward(shape, device);
-      EXPECT_EQ(plan.tensor_cores, device.shared_bytes > kAda.shared_bytes);
+      EXPECT_EQ(plan.mma_16_bit, device.shared_bytes > kAda.shared_bytes);
       EXPECT_GE(plan.chunks * plan.chunk_tokens, tokens);
       EXPECT_LT((plan.chunks - 1) * plan.chunk_tokens, tokens);
     }

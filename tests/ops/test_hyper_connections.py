@@ -1,10 +1,10 @@
-"""The four mHC operations against the float64 reference, and their bits across schedules."""
+"""The mHC operations against the float64 reference, and their bits across schedules."""
 
 import math
 
 import pytest
 import torch
-from support.calls import capture, evaluate, gpu_only, in_float64, map_tensors
+from support.calls import capture, cotangent, evaluate, gpu_only, in_float64, map_tensors
 from support.compare import assert_near, assert_same_bits, peak
 from support.holder import multiprocessors_held
 from support.inputs import mhc_arguments, normal
@@ -12,7 +12,7 @@ from support.inputs import mhc_arguments, normal
 import moesaic
 from moesaic import compat, reference
 
-BF16 = torch.bfloat16
+BF16, FP16 = torch.bfloat16, torch.float16
 # (operation, optional tensors)
 FORMS = [
     ("mhc_post", ()),
@@ -22,12 +22,16 @@ FORMS = [
     ("mhc_post_pre", ()),
     ("mhc_post_pre", ("norm_weight",)),
     ("mhc_post_pre", ("norm_weight", "pre")),
+    ("mhc_post_collapse", ()),
+    ("mhc_post_collapse", ("norm_weight",)),
+    ("mhc_coefficients", ()),
     ("mhc_head", ()),
     ("mhc_head", ("norm_weight",)),
 ]
 every_form = pytest.mark.parametrize(
     ("operation", "extras"), FORMS, ids=["+".join([name, *extras]) for name, extras in FORMS]
 )
+both_16_bit_dtypes = pytest.mark.parametrize("narrow", [BF16, FP16], ids=["bf16", "fp16"])
 POST_ARGUMENTS = ("x", "residual", "post", "comb")
 PER_TOKEN_ARGUMENTS = (*POST_ARGUMENTS, "pre")
 COEFFICIENT_ERROR = 1e-4
@@ -49,7 +53,20 @@ def check_outputs(operation, arguments, outputs):
         check_outputs("mhc_post", post_arguments, outputs[:1])
         check_outputs("mhc_pre", pre_arguments | {"residual": outputs[0]}, outputs[1:])
         return
+    if (
+        operation == "mhc_post_collapse"
+    ):  # the reference collapses the rounded residual, which it leaves unmixed
+        check_outputs("mhc_post", split_fused(arguments)[0], outputs[:1])
+        identity = torch.eye(arguments["comb"].shape[-1], device=outputs[0].device)
+        arguments = arguments | {"residual": outputs[0], "post": 0 * arguments["post"], "comb": identity}
     exact, _ = evaluate(getattr(reference, operation), in_float64(arguments))
+    if operation == "mhc_post_collapse":
+        outputs, exact = outputs[1:], exact[1:]
+    if operation == "mhc_coefficients":
+        for name, actual, expected in zip(["pre", "post", "comb"], outputs, exact, strict=True):
+            assert actual.dtype == torch.float32
+            assert_near(actual, expected, absolute=COEFFICIENT_ERROR, name=name)
+        return
     dtype = arguments["residual"].dtype
     assert [output.dtype for output in outputs] == [dtype] + [torch.float32] * (len(exact) - 1)
     # The norm works on a rounded layer input, which adds a rounding to each element and one to the RMS.
@@ -65,7 +82,8 @@ def rounding_noise(operation, arguments, exact):
     _, rounded = evaluate(getattr(reference, operation), arguments, list(exact))
     noise = {name: peak(rounded[name] - exact[name]) for name in exact}
     # Each group sums the same terms, and its small members have too few values for a steady maximum.
-    noise |= dict.fromkeys(("scale", "base"), max(noise[name] for name in ("fn", "scale", "base")))
+    if "fn" in noise:
+        noise |= dict.fromkeys(("scale", "base"), max(noise[name] for name in ("fn", "scale", "base")))
     return noise | ({"post": max(noise["post"], noise["comb"])} if "post" in noise else {})
 
 
@@ -74,7 +92,7 @@ def check_with_gradients(operation, arguments):
     outputs, gradients = evaluate(getattr(moesaic, operation), arguments, wrt)
     check_outputs(operation, arguments, outputs)
     _, exact = evaluate(getattr(reference, operation), in_float64(arguments), wrt)
-    rounds_midway = operation == "mhc_post_pre" or "norm_weight" in arguments
+    rounds_midway = operation in ("mhc_post_pre", "mhc_post_collapse") or "norm_weight" in arguments
     noise = rounding_noise(operation, arguments, exact) if rounds_midway else dict.fromkeys(wrt, 0.0)
     for name in wrt:
         # The one to three values of `scale` are sums that may cancel; their terms are as large as base's.
@@ -87,7 +105,20 @@ def check_with_gradients(operation, arguments):
 @every_form
 @pytest.mark.parametrize(
     ("streams", "hidden"),
-    [(1, 40), (2, 33), (3, 129), (4, 7), (4, 250), (4, 512), (5, 64), (6, 17), (7, 96), (8, 1031)],
+    [
+        (1, 40),
+        (2, 33),
+        (3, 129),
+        (4, 7),
+        (4, 250),
+        (4, 512),
+        (5, 64),
+        (6, 17),
+        (7, 96),
+        (8, 1031),
+        (2, 520),
+        (8, 520),
+    ],
 )
 def test_any_streams_width_and_dtype(device, dtype, streams, hidden, operation, extras):
     check_with_gradients(operation, mhc_arguments(operation, 19, streams, hidden, dtype, device, extras))
@@ -95,9 +126,42 @@ def test_any_streams_width_and_dtype(device, dtype, streams, hidden, operation, 
 
 @every_form
 @pytest.mark.parametrize("hidden", [8, 72, 1000, 2048, 2056, 4096, 5120, 7168, 8200, 16384])
-def test_four_bf16_streams_at_every_width(device, hidden, operation, extras):
+@both_16_bit_dtypes
+def test_four_16_bit_streams_at_every_width(device, narrow, hidden, operation, extras):
     for tokens in (3, 777) if device == "cuda" else (3,):
-        check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, BF16, device, extras))
+        check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, narrow, device, extras))
+
+
+@gpu_only
+@every_form
+@pytest.mark.parametrize(("streams", "hidden"), [(1, 33000), (2, 2056), (4, 1032), (5, 777), (8, 1032)])
+def test_many_tokens_of_any_shape_have_the_bits_of_few(device, dtype, streams, hidden, operation, extras):
+    arguments = mhc_arguments(operation, 1101, streams, hidden, dtype, device, extras)
+    check_with_gradients(operation, arguments)
+    function, wrt = getattr(moesaic, operation), [name for name in PER_TOKEN_ARGUMENTS if name in arguments]
+
+    def same_for_all_tokens(output, salt):
+        return cotangent(output[0], salt).expand_as(output)
+
+    whole = evaluate(function, arguments, wrt, same_for_all_tokens)
+    few = evaluate(function, select_tokens(arguments, slice(-3, None)), wrt, same_for_all_tokens)
+    assert_same_bits(few, map_tensors(lambda x: x[-3:], whole))
+
+
+@pytest.mark.parametrize("tokens", [5, 700])
+@pytest.mark.parametrize("size", [1e-5, 1e4])
+def test_fp16_streams_with_weights_outside_its_range(device, tokens, size):
+    """The rows of fn span 24 powers of ten, as do their gradients. `scale` brings the logits back."""
+    arguments = mhc_arguments("mhc_pre", tokens, 4, 2048 if device == "cuda" else 64, FP16, device)
+    factors = torch.tensor([1e-12, 1.0, 1e12], device=device)
+    arguments["fn"] *= factors.repeat_interleave(torch.tensor([4, 4, 16], device=device))[:, None]
+    arguments["scale"] /= factors
+    arguments["residual"] = (arguments["residual"] * size).clamp(-16000, 16000)
+    outputs, gradients = evaluate(moesaic.mhc_pre, arguments, ["fn"])
+    check_outputs("mhc_pre", arguments, outputs)
+    exact = evaluate(reference.mhc_pre, in_float64(arguments), ["fn"])[1]["fn"]
+    for rows in (slice(4), slice(4, 8), slice(8, 24)):
+        assert_near(gradients["fn"][rows], exact[rows], absolute=1e-4 * peak(exact[rows]), name=str(rows))
 
 
 @every_form
@@ -157,6 +221,17 @@ def test_parameters_and_coefficients_in_bf16(device, operation, extras):
 
 
 @every_form
+@both_16_bit_dtypes
+@pytest.mark.parametrize(("streams", "hidden"), [(4, 2056), (3, 37)])
+def test_16_bit_parameters_give_the_bits_of_widened_ones(device, narrow, streams, hidden, operation, extras):
+    for tokens in (3, 600) if device == "cuda" else (3,):
+        arguments = mhc_arguments(operation, tokens, streams, hidden, BF16, device, extras)
+        given = {n: arguments[n].to(narrow) for n in ("fn", "scale", "base", "norm_weight") if n in arguments}
+        function, widened = getattr(moesaic, operation), map_tensors(torch.Tensor.float, given)
+        assert_same_bits(function(**arguments | given), function(**arguments | widened))
+
+
+@every_form
 def test_an_expanded_embedding_is_a_residual(device, operation, extras):
     for tokens in (5, 700):
         arguments = mhc_arguments(operation, tokens, 4, 128, BF16, device, extras)
@@ -203,8 +278,21 @@ def test_fused_equals_unfused(device, dtype, streams, hidden, extras):
         )
 
 
+@pytest.mark.parametrize("extras", [("pre",), ("norm_weight", "pre")], ids="+".join)
+@pytest.mark.parametrize(("streams", "hidden"), [(4, 5120), (4, 8456), (4, 16648), (8, 520), (3, 100)])
+def test_the_shifted_form_in_two_calls_equals_one(device, dtype, streams, hidden, extras):
+    for tokens in (1, 17, 48, 129, 700) if device == "cuda" else (1, 5):
+        arguments = mhc_arguments("mhc_post_pre", tokens, streams, hidden, dtype, device, extras)
+        residual, layer_input = moesaic.mhc_post_collapse(
+            **{n: arguments[n] for n in (*POST_ARGUMENTS, *extras)}
+        )
+        pre, post, comb = moesaic.mhc_coefficients(residual, *(arguments[n] for n in ("fn", "scale", "base")))
+        assert_same_bits((residual, layer_input, post, comb, pre), moesaic.mhc_post_pre(**arguments))
+
+
+@both_16_bit_dtypes
 @pytest.mark.parametrize("hidden", [72, 4096, 7168])
-def test_fused_gradients_equal_unfused(device, hidden):
+def test_fused_gradients_equal_unfused(device, narrow, hidden):
     """Both round the new residual's gradient alike, so no allowance for that rounding hides an error here."""
 
     def unfused(**arguments):
@@ -212,7 +300,7 @@ def test_fused_gradients_equal_unfused(device, hidden):
         return moesaic.mhc_pre(moesaic.mhc_post(**post_arguments), **pre_arguments)
 
     for tokens in (1, 1001) if device == "cuda" else (1, 5):
-        arguments = mhc_arguments("mhc_post_pre", tokens, 4, hidden, BF16, device)
+        arguments = mhc_arguments("mhc_post_pre", tokens, 4, hidden, narrow, device)
         _, expected = evaluate(unfused, arguments, arguments)
         _, actual = evaluate(lambda **given: moesaic.mhc_post_pre(**given)[1:], arguments, arguments)
         for name in ("post", "comb"):  # these are added up in another order
@@ -243,9 +331,10 @@ def test_many_strided_tokens_have_the_bits_of_few_dense_ones(device, hidden, ope
 
 @every_form
 @pytest.mark.parametrize("hidden", [64, 4096, 5120, 7168])
-def test_a_token_has_the_same_bits_in_any_batch(device, hidden, operation, extras):
+@both_16_bit_dtypes
+def test_a_token_has_the_same_bits_in_any_batch(device, narrow, hidden, operation, extras):
     most = 8192 if device == "cuda" or hidden == 64 else 17
-    arguments = mhc_arguments(operation, most, 4, hidden, BF16, device, extras)
+    arguments = mhc_arguments(operation, most, 4, hidden, narrow, device, extras)
     function = getattr(moesaic, operation)
     whole, _ = evaluate(function, arguments)
     for tokens in (slice(-1, None), slice(-17, None), slice(-129, None), slice(-1024, None), slice(3, 16)):
@@ -329,9 +418,10 @@ def test_two_streams_finish_beside_a_long_kernel(device, tokens, replayed, unpoi
 @gpu_only
 @every_form
 @pytest.mark.parametrize("free", [3, 40])
-def test_finishes_beside_a_kernel_that_waits_for_it(device, free, operation, extras):
-    """As a receive does whose sender needs our result. With 3 multiprocessors free, no team is whole."""
-    arguments = mhc_arguments(operation, 1203, 4, 4104, BF16, device, extras)
+@both_16_bit_dtypes
+def test_finishes_beside_a_kernel_that_waits_for_it(device, narrow, free, operation, extras):
+    """As a receive does whose sender needs our result. With 3 multiprocessors free, no group is whole."""
+    arguments = mhc_arguments(operation, 1203, 4, 4104, narrow, device, extras)
     function = getattr(moesaic, operation)
     expected, _ = evaluate(function, arguments)
     with multiprocessors_held(leaving=free):

@@ -21,8 +21,8 @@ MAX_STACK_BYTES = 1024
 COLD = {
     r"\bHalf\b": "models run in bf16 or fp32",
     r"Quantizer<.*\(QuantizePath\)0>": "rows that are not aligned",
-    r"StreamOps<\w+, 0>|gates_backward_kernel<0>": "anything but four streams of whole bf16 vectors",
-    r"dgrad_wgrad_kernel<(true|false), false>": "tokens that are not evenly spaced",
+    r"StreamOps<\w+, 0>|gates_backward_kernel<0>": "anything but 2, 4 or 8 streams of whole vectors",
+    r"dgrad_wgrad_kernel<\w+, (true|false), false>": "tokens that are not evenly spaced",
 }
 # Hot kernels that keep an array on the stack by design. The size is exact, so a spill still shows.
 STACK_ARRAYS = {"gates_backward_kernel<4>(MhcPreBackwardProblem)": 648}  # the Sinkhorn tape

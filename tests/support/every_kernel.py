@@ -43,6 +43,19 @@ def mhc(device):
         evaluate(getattr(moesaic, operation), arguments, arguments)
     # Enough tiles to go round the pipeline stages and the exchange buffer.
     moesaic.mhc_post_pre(**mhc_arguments("mhc_post_pre", 350, 4, 8192, BF16, device, ("norm_weight",)))
+    others = [
+        (4, 2056, torch.float16),
+        (4, 264, torch.float32),
+        (2, 264, BF16),
+        (8, 264, BF16),
+        (3, 37, BF16),
+    ]
+    for operation, shape in itertools.product(
+        ("mhc_post_pre", "mhc_post_collapse", "mhc_coefficients"), others
+    ):
+        extras = ("norm_weight",) if operation != "mhc_coefficients" else ()
+        arguments = mhc_arguments(operation, 17, *shape, device, extras)
+        evaluate(getattr(moesaic, operation), arguments, arguments)
 
 
 def log_probs(device):

@@ -30,17 +30,19 @@ def distinct_ids(tokens, count, limit, *, device, dtype=torch.int32, dropped=0.0
 def mhc_arguments(operation, tokens, streams, hidden, dtype, device, extras=()):
     """Keyword arguments of the mHC function named `operation`. `extras` may name "norm_weight" and "pre"."""
     arguments = {"residual": normal(tokens, streams, hidden, device=device, dtype=dtype)}
-    if operation in ("mhc_post", "mhc_post_pre"):
+    if operation in ("mhc_post", "mhc_post_pre", "mhc_post_collapse"):
         arguments["x"] = normal(tokens, hidden, device=device, dtype=dtype)
         arguments["post"] = uniform(tokens, streams, 1, device=device, high=2)
         arguments["comb"] = normal(tokens, streams, streams, device=device).softmax(-2)
-    if operation != "mhc_post":
+    if operation not in ("mhc_post", "mhc_post_collapse"):
         mixes, scales = (streams, 1) if operation == "mhc_head" else (streams * (2 + streams), 3)
         arguments["fn"] = normal(mixes, streams * hidden, device=device, std=(streams * hidden) ** -0.5)
         arguments["scale"] = uniform(scales, device=device, low=0.5, high=1.5)
         arguments["base"] = normal(mixes, device=device, std=0.5)
     if "norm_weight" in extras:
         arguments["norm_weight"] = uniform(hidden, device=device, low=0.5, high=1.5).to(dtype)
+    if operation == "mhc_post_collapse":
+        arguments["pre"] = uniform(tokens, streams, device=device, low=0.1)
     if "pre" in extras:
         arguments |= {"pre": uniform(tokens, streams, device=device, low=0.1), "return_pre": True}
     return arguments

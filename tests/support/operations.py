@@ -168,10 +168,9 @@ def _mhc(operation, streams, extras=()):
         return mhc_arguments(operation, tokens, streams, 72, dtype, device, extras)
 
     tensors = tuple(name for name in make(0, torch.float32, "cpu") if name != "return_pre")
-    refused = (
-        {} if operation == "mhc_post" else {name: [-1.0, math.nan, 1e39] for name in ("rms_eps", "hc_eps")}
-    )
-    refused |= {"sinkhorn_iters": [0, -1, 1001, 2**31 - 1]} if operation.endswith("pre") else {}
+    refused = {name: [-1.0, math.nan, 1e39] for name in ("rms_eps", "hc_eps")} if "fn" in tensors else {}
+    if operation in ("mhc_pre", "mhc_post_pre", "mhc_coefficients"):
+        refused["sinkhorn_iters"] = [0, -1, 1001, 2**31 - 1]
     refused |= {"norm_eps": [-1.0, math.nan, 1e39]} if "norm_weight" in extras else {}
     return Operation(
         "-".join([operation, str(streams), *extras]),
@@ -346,6 +345,9 @@ OPERATIONS = [
     _mhc("mhc_pre", 3, ("norm_weight", "pre")),
     _mhc("mhc_post_pre", 4, ("norm_weight",)),
     _mhc("mhc_post_pre", 2),
+    _mhc("mhc_post_collapse", 4, ("norm_weight",)),
+    _mhc("mhc_post_collapse", 3),
+    _mhc("mhc_coefficients", 4),
     _mhc("mhc_head", 4, ("norm_weight",)),
     _log_probs("log_probs", "log_probs"),
     _log_probs("log_probs-filtered", "log_probs", top_k=40, top_p=0.9),

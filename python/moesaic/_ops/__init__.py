@@ -1,7 +1,7 @@
 """The public operations, a module for each family."""
 
 from moesaic._ops.losses import balance_loss, z_loss
-from moesaic._ops.mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from moesaic._ops.mhc import mhc_coefficients, mhc_head, mhc_post, mhc_post_collapse, mhc_post_pre, mhc_pre
 from moesaic._ops.quantization import dequantize, quantize, swiglu, swiglu_quantize
 from moesaic._ops.routing import (
     DispatchPlan,
@@ -23,8 +23,10 @@ __all__ = [
     "dispatch_weights",
     "log_probs",
     "log_probs_and_entropy",
+    "mhc_coefficients",
     "mhc_head",
     "mhc_post",
+    "mhc_post_collapse",
     "mhc_post_pre",
     "mhc_pre",
     "plan_dispatch",

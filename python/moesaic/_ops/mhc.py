@@ -38,6 +38,8 @@ _pre = native_op("mhc_pre", _layouts)
 _post = native_op("mhc_post", _layouts)
 _post_pre = native_op("mhc_post_pre", _layouts)
 _head = native_op("mhc_head", _layouts)
+_post_collapse = native_op("mhc_post_collapse", _layouts)
+_coefficients = native_op("mhc_coefficients", _layouts)
 _pre_backward = native_op("mhc_pre_backward", _backward_layouts)
 Gradient(_pre, _pre_backward, fixed={"grad_out_residual": None})
 Gradient(_post, native_op("mhc_post_backward", _backward_layouts))
@@ -45,6 +47,8 @@ Gradient(_post_pre, native_op("mhc_post_pre_backward", _backward_layouts))
 Gradient(
     _head, _pre_backward, fixed={f"grad_out_{name}": None for name in ("post", "comb", "pre", "residual")}
 )
+Gradient(_post_collapse, native_op("mhc_post_collapse_backward", _backward_layouts))
+Gradient(_coefficients, _pre_backward, fixed={"grad_out_layer_input": None, "grad_out_residual": None})
 
 
 @_pre.serves(own=["return_pre"])
@@ -131,6 +135,60 @@ def mhc_post_pre(
         with_out_saved=False,
     )
     return (*results, own_pre) if return_pre else tuple(results)
+
+
+@_post_collapse.serves()
+def mhc_post_collapse(
+    x: Tensor,
+    residual: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    pre: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """`mhc_post`, and its result collapsed with the weights `pre` [..., n]. Returns (residual, layer_input).
+
+    In the shifted form this is all that the next sublayer waits for; `mhc_coefficients` can run beside it.
+    """
+    results: tuple[Tensor, Tensor] = _post_collapse.call(
+        x=_widened(x, residual),
+        post=post,
+        comb=comb,
+        residual=residual,
+        pre=pre,
+        norm_weight=norm_weight,
+        norm_eps=norm_eps,
+    )
+    return results
+
+
+@_coefficients.serves(fixed=["norm_weight", "norm_eps", "pre"])
+def mhc_coefficients(
+    residual: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    rms_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 20,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The coefficients of `mhc_pre`, bit for bit, without its layer input. Returns (pre, post, comb)."""
+    pre, post, comb, _ = _coefficients.call(
+        residual=residual,
+        fn=fn,
+        scale=scale,
+        base=base,
+        norm_weight=None,
+        rms_eps=rms_eps,
+        hc_eps=hc_eps,
+        norm_eps=0.0,
+        sinkhorn_iters=sinkhorn_iters,
+        pre=None,
+        with_out_saved=False,
+    )
+    return pre, post, comb
 
 
 @_head.serves(fixed=["sinkhorn_iters", "pre"])

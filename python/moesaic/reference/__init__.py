@@ -7,7 +7,14 @@ device. Arguments are not validated.
 
 from moesaic.reference._log_probs import log_probs, log_probs_and_entropy
 from moesaic.reference._losses import balance_loss, z_loss
-from moesaic.reference._mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from moesaic.reference._mhc import (
+    mhc_coefficients,
+    mhc_head,
+    mhc_post,
+    mhc_post_collapse,
+    mhc_post_pre,
+    mhc_pre,
+)
 from moesaic.reference._quantize import dequantize, quantize, swiglu, swiglu_quantize
 from moesaic.reference._routing import combine, dispatch, dispatch_weights, plan_dispatch, route, update_bias
 
@@ -19,8 +26,10 @@ __all__ = [
     "dispatch_weights",
     "log_probs",
     "log_probs_and_entropy",
+    "mhc_coefficients",
     "mhc_head",
     "mhc_post",
+    "mhc_post_collapse",
     "mhc_post_pre",
     "mhc_pre",
     "plan_dispatch",

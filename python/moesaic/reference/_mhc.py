@@ -21,12 +21,7 @@ def mhc_pre(
     return_pre: bool = False,
 ) -> tuple[Tensor, ...]:
     """(layer_input, post, comb), and this call's own pre if `return_pre`."""
-    n = residual.shape[-2]
-    mixes, biases = _project(residual, fn, rms_eps).split([n, n, n * n], -1), base.split([n, n, n * n])
-    pre_logits, post_logits, comb_logits = (mixes[part] * scale[part] + biases[part] for part in range(3))
-    own_pre = pre_logits.sigmoid() + hc_eps
-    post = 2 * post_logits.sigmoid()[..., None]
-    comb = _sinkhorn(comb_logits.unflatten(-1, (n, n)), sinkhorn_iters, hc_eps)
+    own_pre, post, comb = mhc_coefficients(residual, fn, scale, base, rms_eps, hc_eps, sinkhorn_iters)
     layer_input = _collapse(residual, own_pre if pre is None else pre, norm_weight, norm_eps)
     return (layer_input, post, comb, own_pre) if return_pre else (layer_input, post, comb)
 
@@ -70,6 +65,40 @@ def mhc_post_pre(
         pre=pre,
         return_pre=return_pre,
     )
+
+
+def mhc_post_collapse(
+    x: Tensor,
+    residual: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    pre: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """The result of `mhc_post`, and its collapse with the weights `pre`."""
+    residual = mhc_post(x, residual, post, comb)
+    return residual, _collapse(residual, pre, norm_weight, norm_eps)
+
+
+def mhc_coefficients(
+    residual: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    rms_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iters: int = 20,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(pre, post, comb)."""
+    n = residual.shape[-2]
+    mixes, biases = _project(residual, fn, rms_eps).split([n, n, n * n], -1), base.split([n, n, n * n])
+    pre_logits, post_logits, comb_logits = (mixes[part] * scale[part] + biases[part] for part in range(3))
+    pre = pre_logits.sigmoid() + hc_eps
+    post = 2 * post_logits.sigmoid()[..., None]
+    comb = _sinkhorn(comb_logits.unflatten(-1, (n, n)), sinkhorn_iters, hc_eps)
+    return pre, post, comb
 
 
 def mhc_head(

@@ -4,16 +4,25 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
-#include "core/portable.h"
+#include "core/formats.h"
 
 namespace moesaic::gpu {
 
-// c += a b, for a of 16 x 16 and b of 16 x 8 bfloat16. Lane 4g + q holds rows g and g + 8 of a and c, and
-// column g of b.
+// c += a b, for a of 16 x 16 and b of 16 x 8 values of the 16-bit type T. Lane 4g + q holds rows g and g + 8
+// of a and c, and column g of b.
+template <class T = BFloat16>
 __device__ __forceinline__ void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
                                              uint32_t b1) {
-  cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0],
-                                            c[1], c[2], c[3]);
+  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
+  Mma::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]);
+}
+
+// c += a b in TF32, for a of 16 x 8 and b of 8 x 8 floats, whose low 13 bits are ignored. Lane 4g + q holds
+// columns q and q + 4 of a's rows g and g + 8, and rows q and q + 4 of b's column g.
+__device__ __forceinline__ void mma_m16n8k8(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0],
+                                           c[1], c[2], c[3]);
 }
 
 // Four 8 x 8 matrices of 16-bit values from shared memory, a pair of each to a lane. Lane 8m + r names row r

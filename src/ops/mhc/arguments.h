@@ -1,4 +1,4 @@
-// The checks that the forward and backward hyper-connection calls work.
+// The checks that the forward and backward hyper-connection calls share.
 #pragma once
 
 #include <cfloat>
@@ -75,33 +75,49 @@ inline MhcPostProblem update_of(const Residual& residual, const MhcUpdate& updat
           residual.floats(update.comb, "comb", {n, n})};
 }
 
+inline float epsilon_of(Call& call, double value, const char* name) {
+  call.require(value >= 0 && value <= FLT_MAX, name, " must be finite and 0 or more, got ", value);
+  return static_cast<float>(value);
+}
+
+// Which pass reads the parameters. That decides which of them are widened first (see MhcParameter).
+enum class Pass : uint8_t { Forward, Backward };
+
+inline MhcParameter parameter_of(Call& call, const View& view, const char* name, const Dims& shape,
+                                 bool keeps_dtype) {
+  call.check(view, name, Accepts::Floating, shape);
+  const DType dtype = keeps_dtype ? view.dtype : DType::Float32;
+  return {call.dense(view, dtype), dtype};
+}
+
+inline bool reads_any_dtype(const Call& call, Pass pass) { return call.on_cuda() && pass == Pass::Forward; }
+
+inline MhcNorm norm_of(Call& call, const MhcShape& shape, const std::optional<View>& weight, double eps,
+                       Pass pass) {
+  return {weight ? parameter_of(call, *weight, "norm_weight", {shape.hidden}, reads_any_dtype(call, pass))
+                 : MhcParameter{},
+          epsilon_of(call, eps, "norm_eps")};
+}
+
 inline Gates gates_of(Call& call, const Residual& residual, const MhcWeights& weights,
-                      const MhcOptions& options, bool head) {
+                      const MhcOptions& options, bool head, Pass pass) {
   const MhcShape& shape = residual.shape();
   const int n = shape.streams;
   const int rows = head ? n : n * (n + 2);
-  const auto weight = [&](const View& view, const char* name, const Dims& dims) {
-    call.check(view, name, Accepts::Floating, dims);
-    return call.dense_floats(view);
-  };
-  const auto epsilon = [&](double value, const char* name) {
-    call.require(value >= 0 && value <= FLT_MAX, name, " must be finite and 0 or more, got ", value);
-    return static_cast<float>(value);
-  };
+  const bool keeps_dtype = reads_any_dtype(call, pass);
   call.check_range(options.sinkhorn_iters, "sinkhorn_iters", 1, kMaxSinkhornIterations);
   call.require(!head || !options.pre, "pre has no meaning for the head, got one");
-  return {.fn = weight(weights.fn, "fn", {rows, shape.offset(1, 0)}),
-          .scale = weight(weights.scale, "scale", {head ? 1 : 3}),
-          .base = weight(weights.base, "base", {rows}),
-          .norm_weight =
-              weights.norm_weight ? weight(*weights.norm_weight, "norm_weight", {shape.hidden}) : nullptr,
+  return {.fn = parameter_of(call, weights.fn, "fn", {rows, shape.offset(1, 0)},
+                             keeps_dtype && uses_16_bit_mma(shape)),
+          .scale = parameter_of(call, weights.scale, "scale", {head ? 1 : 3}, keeps_dtype),
+          .base = parameter_of(call, weights.base, "base", {rows}, keeps_dtype),
+          .norm = norm_of(call, shape, weights.norm_weight, options.norm_eps, pass),
           .given_pre = residual.floats(options.pre, "pre", {n}),
           .streams = n,
           .rows = rows,
           .inverse_size = 1 / static_cast<float>(shape.offset(1, 0)),
-          .rms_eps = epsilon(options.rms_eps, "rms_eps"),
-          .hc_eps = epsilon(options.hc_eps, "hc_eps"),
-          .norm_eps = epsilon(options.norm_eps, "norm_eps"),
+          .rms_eps = epsilon_of(call, options.rms_eps, "rms_eps"),
+          .hc_eps = epsilon_of(call, options.hc_eps, "hc_eps"),
           .sinkhorn_iters = static_cast<int>(options.sinkhorn_iters)};
 }
 

@@ -24,7 +24,7 @@ class GatesBackward {
   MOESAIC_HOST_DEVICE void run(Tape& tape) const {
     float weights[kMax];
     LogitGradients grads{};
-    const float* grad_collapse = gates_.given_pre == nullptr ? problem_.grad_collapse : nullptr;
+    const float* grad_collapse = gates_.given_pre == nullptr ? problem_.grad_collapse_weights : nullptr;
     for (int i = 0; i < n_(); ++i) {
       weights[i] = gates_.collapse_weight(token_, sums_, i);
       grads.pre[i] = slope(i) * (incoming(problem_.grad_pre, n_(), i) + incoming(grad_collapse, n_(), i));
@@ -53,7 +53,8 @@ class GatesBackward {
     for (int i = 0; i < n; ++i) grads.post[i] = 2 * slope(n + i) * incoming(problem_.grad_post, n, i);
     typename Sinkhorn<N>::Matrix logits;
     sinkhorn_.each_entry([&](int i) {
-      logits[i] = Gates::logit(sums_[2 * n + i], inverse_rms_, gates_.scale[2], gates_.base[2 * n + i]);
+      logits[i] = Gates::logit(sums_[2 * n + i], inverse_rms_, gates_.scale.floats()[2],
+                               gates_.base.floats()[2 * n + i]);
       grads.comb[i] = incoming(problem_.grad_comb, n * n, i);
     });
     sinkhorn_.backward(logits, grads.comb, tape);
@@ -72,7 +73,7 @@ class GatesBackward {
     float scale[3] = {};
     float grad_scale[3] = {};
     each_row(grads, [&](int part, int row, float grad) {
-      scale[part] = gates_.scale[part];
+      scale[part] = gates_.scale.floats()[part];
       grad_scale[part] += grad * (sums_[row] * inverse_rms_);
     });
     float* terms = problem_.terms + token_ * problem_.terms_width();
@@ -84,7 +85,7 @@ class GatesBackward {
     for (int i = 0; i < n_(); ++i) terms[gates_.rows + i] = weights[i];
     const float through_norm = grad_scale[0] * scale[0] + grad_scale[1] * scale[1] + grad_scale[2] * scale[2];
     terms[gates_.rows + n_()] = -through_norm * inverse_rms_ * inverse_rms_ * gates_.inverse_size;
-    // Step 3 fetches the padding along with the terms.
+    // The next step fetches the padding along with the terms.
     for (int i = gates_.rows + n_() + 1; i < problem_.terms_width(); ++i) terms[i] = 0;
     for (int part = 0; part < 3; ++part) gate_terms[gates_.rows + part] = grad_scale[part];
   }

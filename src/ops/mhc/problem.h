@@ -19,6 +19,17 @@ struct MhcPostProblem {
   void run(const Context& context) const;
 };
 
+struct MhcPostCollapseProblem {
+  MhcPostProblem update;
+  const float* pre;
+  MhcNorm norm;
+  void* layer_input;
+  MhcPostCollapsePlan plan;  // for CUDA
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
 struct MhcPostBackwardProblem {
   MhcPostProblem forward;
   Streams grad;
@@ -26,6 +37,10 @@ struct MhcPostBackwardProblem {
   void* grad_residual;
   float* grad_post;
   float* grad_comb;
+  // After mhc_post_collapse, stream j's gradient is `grad` plus pre[j] times the collapsed row's, rounded.
+  // The collapsed row's gradient may lie in `grad_x`, so that is written last.
+  const float* pre;
+  Rows grad_collapsed;
 
   template <Backend>
   void run(const Context& context) const;
@@ -38,6 +53,7 @@ struct MhcPreProblem {
   MhcPostProblem update;
   Streams residual;
   Gates gates;
+  bool collapses = true;  // without it, there are only the coefficients
   void* layer_input;
   float* post;
   float* comb;
@@ -45,6 +61,7 @@ struct MhcPreProblem {
   float* saved;
   // The rest is for CUDA.
   MhcForwardPlan plan;
+  int collapse_warps = kMinCollapseWarps;
   float* partials;     // [tokens, slices, sums_width], from the projection kernel to the collapse kernel
   uint64_t* exchange;  // in their place, the single pass's exchange buffer
   uint32_t* arrivals;  // and a counter for each of its split-K groups
@@ -53,31 +70,55 @@ struct MhcPreProblem {
   void run(const Context& context) const;
 };
 
-// It runs in three steps.
-//   1. For each token, the gradient of the collapse weights: a dot product over the row.
-//   2. For each token, back through the gates to its `terms` (gates_backward.h).
-//   3. For each column, the gradient of the residual (dgrad) and that of fn (wgrad).
+// From the layer input's gradient, through the norm, to that of the collapse weights: dot products over each
+// token's row.
+struct MhcCollapseBackwardProblem {
+  MhcShape shape;
+  Streams residual;
+  Gates gates;         // with `given_pre`, only that and the norm are read
+  const float* saved;  // otherwise, the weights are made again from these sums
+  Rows grad_layer_input;
+  float* grad_weights;  // [tokens, n]
+  // The rest is for a norm.
+  void* grad_collapsed;           // the gradient in front of it
+  int64_t grad_collapsed_stride;  // between tokens, in elements
+  int64_t norm_run;               // tokens whose terms of norm_weight's gradient are added up together
+  float* norm_terms;              // [runs, H]
+
+  MOESAIC_HOST_DEVICE float weight(int64_t token, int stream) const {
+    const float* sums = saved != nullptr ? saved + token * gates.sums_width() : nullptr;
+    return gates.collapse_weight(token, sums, stream);
+  }
+  Rows collapsed_gradient() const {
+    if (!gates.norm) return grad_layer_input;
+    return {static_cast<const char*>(grad_collapsed), grad_collapsed_stride * size_of(shape.dtype)};
+  }
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+// What follows the collapse's backward pass, in two steps.
+//   1. For each token, back through the gates to its `terms` (gates_backward.h).
+//   2. For each column, the gradient of the residual (dgrad) and that of fn (wgrad).
 struct MhcPreBackwardProblem {
   MhcShape shape;
   Streams residual;
   Gates gates;
   const float* saved;
-  Rows grad_layer_input;
+  // These two come from the collapse's backward pass, and are null if nothing was collapsed.
+  Rows grad_collapsed;
+  const float* grad_collapse_weights;
   const float* grad_post;
   const float* grad_comb;
   const float* grad_pre;
   Streams grad_through;  // what the residual's other uses add to its gradient
   void* grad_residual;
-  float* grad_collapse;  // [tokens, n]
-  // With a norm: the gradient in front of it, and each token's term of norm_weight's gradient.
-  void* grad_collapsed;
-  float* norm_terms;
   float* terms;  // [tokens, terms_width]: gradients of the projections, collapse weights, residual's gain
   float* gate_terms;  // [tokens, rows + 3]: each token's term of the gradients of base, then of scale
   MhcBackwardPlan plan;
-  float* fn_partials;        // [chunks, rows, n H]
-  Rows grad_collapsed_rows;  // `grad_collapsed` with a norm, else `grad_layer_input`
-  // With `mixes`, which needs the tensor-core kernel, the gradient goes on through `update`. `grad_residual`
+  float* fn_partials;  // [chunks, rows, n H]
+  // With `mixes`, which needs the 16-bit kernel, the gradient goes on through `update`. `grad_residual`
   // is then that of its residual, and the gradients of its post and comb are partial sums, [spans, tokens,
   // ...].
   bool mixes;
@@ -89,10 +130,6 @@ struct MhcPreBackwardProblem {
   MOESAIC_HOST_DEVICE int gate_terms_width() const { return gates.rows + 3; }
   MOESAIC_HOST_DEVICE int terms_width() const {
     return static_cast<int>(round_up(gates.rows + gates.streams + 1, 4));
-  }
-  template <class T>
-  MOESAIC_HOST_DEVICE const T* collapsed_gradient(int64_t token) const {
-    return grad_collapsed_rows.at<T>(token);
   }
 
   template <Backend>

@@ -49,28 +49,27 @@ void write_coefficients(const MhcPreProblem& problem, StreamCount<N> n, int64_t 
   gates.write_comb<N>(logits + 2 * n(), problem.comb + token * n() * n());
 }
 
-template <class T, int N>
-void write_layer_input(const MhcPreProblem& problem, StreamCount<N> n, int64_t token, const float* sums) {
-  const int hidden = problem.shape.hidden;
-  const T* residual = problem.residual.at<T>(token, 0);
-  T* output = static_cast<T*>(problem.layer_input) + token * hidden;
+// `weight(i)` is the collapse weight of stream i.
+template <class T, int N, class Weight>
+void write_layer_input(const T* residual, int64_t stride, StreamCount<N> n, int hidden, const Weight& weight,
+                       const MhcNorm& norm, T* output) {
   float weights[n.kMax];
-  for (int i = 0; i < n(); ++i) weights[i] = with_plain_nan(problem.gates.collapse_weight(token, sums, i));
-  const int64_t stride = problem.residual.stride;
+  for (int i = 0; i < n(); ++i) weights[i] = with_plain_nan(weight(i));
   for_each_pair(hidden, [&](int64_t column, int count) {
     Pair<T> sum{};
     for (int i = 0; i < n(); ++i)
       sum = fma(weights[i], load_pair(residual + i * stride + column, count), sum);
     store(output + column, sum, count);
   });
-  if (problem.gates.norm_weight == nullptr) return;
+  if (!norm) return;
   Floats squares{};
   for_each_vector(hidden, [&](int64_t i, int count) {
     squares = fma(load(output + i, count), load(output + i, count), squares);
   });
-  const float inverse = problem.gates.inverse_norm(sum_lanes(squares), hidden);
+  const float inverse = norm.factor(sum_lanes(squares), hidden);
+  const float* norm_weight = norm.weight.floats();
   for_each_vector(hidden, [&](int64_t i, int count) {
-    store(output + i, load(output + i, count) * inverse * load(problem.gates.norm_weight + i, count), count);
+    store(output + i, load(output + i, count) * inverse * load(norm_weight + i, count), count);
   });
 }
 
@@ -96,8 +95,13 @@ void run_tile(const MhcPreProblem& problem, StreamCount<N> n, int64_t first, int
   for (int t = 0; t < count; ++t) {
     float sums[kMaxProjections + 1];
     projection.write_sums(t, sums);
-    write_coefficients(problem, n, first + t, sums);
-    write_layer_input<T>(problem, n, first + t, sums);
+    const int64_t token = first + t;
+    write_coefficients(problem, n, token, sums);
+    if (!problem.collapses) continue;
+    const auto weight = [&](int i) { return problem.gates.collapse_weight(token, sums, i); };
+    write_layer_input(problem.residual.at<T>(token, 0), problem.residual.stride, n, problem.shape.hidden,
+                      weight, problem.gates.norm,
+                      static_cast<T*>(problem.layer_input) + token * problem.shape.hidden);
   }
 }
 
@@ -108,6 +112,20 @@ void MhcPostProblem::run<kBackend>(const Context& context) const {
   with_mhc_types(shape, [&](auto type, auto n) {
     parallel_for(context, shape.tokens, shape.offset(1, 0),
                  [&](int64_t token, int /*worker*/) { mix_token<decltype(type)>(*this, n, token); });
+  });
+}
+
+template <>
+void MhcPostCollapseProblem::run<kBackend>(const Context& context) const {
+  const MhcShape& shape = update.shape;
+  with_mhc_types(shape, [&](auto type, auto n) {
+    using T = decltype(type);
+    parallel_for(context, shape.tokens, shape.offset(1, 0), [&](int64_t token, int /*worker*/) {
+      mix_token<T>(update, n, token);
+      const auto weight = [&](int i) { return pre[token * n() + i]; };
+      write_layer_input(static_cast<const T*>(update.new_residual) + shape.offset(token, 0), shape.hidden, n,
+                        shape.hidden, weight, norm, static_cast<T*>(layer_input) + token * shape.hidden);
+    });
   });
 }
 

@@ -76,7 +76,7 @@ class TileProjection {
     Panel panels[kTileTokens / kBlockTokens];
     for (int t = 0; t < count_; t += kBlockTokens)
       widen_block(t, stream, column, width, panels[t / kBlockTokens]);
-    const float* fn = problem_.gates.fn + column;
+    const float* fn = problem_.gates.fn.floats() + column;
     const int whole = width - width % kPairLanes;
     for (int row = 0; row < problem_.gates.rows; row += kBlockRows) {
       const float* weights[kBlockRows];

@@ -1,4 +1,4 @@
-// What the CPU's forward and backward passes work.
+// What the CPU's forward and backward passes share.
 #pragma once
 
 #include "cpu/parallel.h"

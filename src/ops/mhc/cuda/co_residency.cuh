@@ -10,15 +10,17 @@ namespace moesaic::gpu {
 
 // One thread of each block calls it, once. `arrivals` is the group's counter, zero at first. All blocks get
 // the same answer. If it is true, each sees what the others wrote before their last barrier.
-__device__ __forceinline__ bool group_is_resident(uint32_t* arrivals, uint32_t blocks) {
+__device__ __forceinline__ bool group_is_resident(uint32_t* arrivals, uint32_t blocks, int tiles) {
   constexpr uint32_t kGaveUp = 1U << 31;
-  constexpr int kMaxPolls = 256;  // about 0.1 ms
+  // 0.1 ms, and then about twice the time of the group's `tiles`. By then the other groups have ended, or a
+  // call of this size on another stream has, and left room for the missing blocks. That beats the fallback.
+  const int max_polls = 256 + 10 * min(tiles, 1024);
   __threadfence();
   atomicAdd(arrivals, 1U);
   for (int poll = 0;; ++poll) {
     const uint32_t seen = DeviceAtomic<uint32_t>(*arrivals).load(cuda::memory_order_acquire);
     if (seen >= blocks) return seen < kGaveUp;
-    if (poll >= kMaxPolls) atomicCAS(arrivals, seen, seen | kGaveUp);
+    if (poll >= max_polls) atomicCAS(arrivals, seen, seen | kGaveUp);
   }
 }
 

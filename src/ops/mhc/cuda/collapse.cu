@@ -1,89 +1,72 @@
 // The second kernel of the forward pass: from a token's partial sums to its outputs, a block per token.
 //
-// All four warps first add up the slices' sums. Then three collapse the streams, and apply the norm, while
-// the fourth writes the coefficients and runs Sinkhorn.
-//
-// Static shared memory holds the sums and the logits. For four bfloat16 streams, dynamic shared memory holds
-// the whole token, which is fetched while the sums are added; its first stream is then reused for the norm's
-// input.
-#include "cuda/ptx/cp_async.cuh"
+// Four warps first add up the slices' sums. Then warp 0 writes the coefficients and runs Sinkhorn, while the
+// others collapse the streams and apply the norm (layer_input.cuh). Shared memory holds the sums and the
+// logits.
 #include "cuda/ptx/named_barrier.cuh"
-#include "ops/mhc/cuda/streams.cuh"
+#include "ops/mhc/cuda/layer_input.cuh"
 
 namespace moesaic::gpu {
 namespace {
 
-constexpr int kWarps = kSumParts;
-constexpr int kCollapsers = (kWarps - 1) * kWarp;
-constexpr int kStep = kCollapsers * 8;
+static_assert(kMinCollapseWarps + 1 >= kSumParts);
 
 template <class Ops>
 class Collapse {
  public:
   using T = typename Ops::T;
-  static constexpr bool kStaged = Ops::kStreams > 0;
   static constexpr int kMaxSums = Ops::kMax * (Ops::kMax + 2) + 1;
   struct Memory {
-    float sums_of_warp[kWarps][kMaxSums];
+    float sums_of_warp[kSumParts][kMaxSums];
     float scale[kMaxSums];
     float base[kMaxSums];
     float logits[kMaxSums];
-    float squares[kWarps - 1][kWarp];
+    float squares[kWarp];
   };
 
-  __device__ __forceinline__ Collapse(const MhcPreProblem& problem, Memory& memory, T* stage)
+  __device__ __forceinline__ Collapse(const MhcPreProblem& problem, Memory& memory)
       : problem_(problem),
         shape_(problem.shape),
         gates_(problem.gates),
         memory_(memory),
-        stage_(stage),
-        token_(blockIdx.x) {}
+        token_(blockIdx.x),
+        warp_(threadIdx.x / kWarp) {}
 
   __device__ __forceinline__ void run() {
-    if (kStaged && threadIdx.x < kCollapsers) fetch_streams();
-    add_partials();
+    if (warp_ < kSumParts) add_partials();
     __syncthreads();
-    threadIdx.x < kCollapsers ? write_layer_input() : write_coefficients();
+    if (warp_ == 0) return write_coefficients();
+    if (problem_.collapses) write_layer_input();
   }
 
  private:
-  // A thread later reads only what it fetched itself, so it needs no barrier.
-  __device__ __forceinline__ void fetch_streams() {
-    const T* first = problem_.residual.at<T>(token_, 0);
-    for (int column = threadIdx.x * 8; column < shape_.hidden; column += kStep) {
-      Ops::each_stream(shape_, [&](int i) {
-        cp_async(stage_ + i * shape_.hidden + column, first + i * problem_.residual.stride + column);
-      });
-    }
-    cp_async_commit();
-  }
-
   __device__ __forceinline__ void add_partials() {
     constexpr int kInFlight = 8;
     const int width = gates_.sums_width();
-    const int warp = threadIdx.x / kWarp;
     const bool fetches_gate = threadIdx.x < gates_.rows;
-    const float scale = fetches_gate ? gates_.scale[gates_.part_of(threadIdx.x)] : 0;
-    const float base = fetches_gate ? gates_.base[threadIdx.x] : 0;
+    const int row = fetches_gate ? threadIdx.x : 0;
+    const auto scale = ParameterValue::load(gates_.scale, gates_.part_of(row));
+    const auto base = ParameterValue::load(gates_.base, row);
 #pragma unroll 1
     for (int i = lane_id(); i < width; i += kWarp) {
       const float* from = problem_.partials + token_ * problem_.plan.slices * width + i;
       float sum = 0;
 #pragma unroll 1
-      for (int first = warp; first < problem_.plan.slices; first += kWarps * kInFlight) {
+      for (int first = warp_; first < problem_.plan.slices; first += kSumParts * kInFlight) {
         float parts[kInFlight];
 #pragma unroll
         for (int k = 0; k < kInFlight; ++k)
-          parts[k] =
-              first + k * kWarps < problem_.plan.slices ? __ldcg(from + (first + k * kWarps) * width) : 0;
+          parts[k] = first + k * kSumParts < problem_.plan.slices
+                         ? __ldcg(from + (first + k * kSumParts) * width)
+                         : 0;
 #pragma unroll
         for (int k = 0; k < kInFlight; ++k) sum += parts[k];
       }
-      memory_.sums_of_warp[warp][i] = sum;
+      memory_.sums_of_warp[warp_][i] = sum;
     }
     if (!fetches_gate) return;
-    memory_.scale[threadIdx.x] = scale;
-    memory_.base[threadIdx.x] = base;
+    memory_.scale[row] = scale.widened(gates_.scale.dtype);
+    memory_.base[row] = base.widened(gates_.base.dtype);
   }
 
   __device__ __forceinline__ float sum(int i) const {
@@ -115,68 +98,44 @@ class Collapse {
                                                   : gates_.pre(logit(stream));
     float weights[Ops::kMax];
     Ops::each_stream(shape_, [&](int i) { weights[i] = __shfl_sync(kAllLanes, own, i); });
-    const bool normed = gates_.norm_weight != nullptr;
-    const T* first = kStaged ? stage_ : problem_.residual.at<T>(token_, 0);
-    const int64_t stride = kStaged ? shape_.hidden : problem_.residual.stride;
+    const T* first = problem_.residual.at<T>(token_, 0);
     T* output = static_cast<T*>(problem_.layer_input) + token_ * shape_.hidden;
-    T* unnormed = kStaged ? stage_ : output;
-    if (kStaged) cp_async_wait<0>();
-    float squares = 0;  // lane s holds those of slice s, as in the single pass
-    for (int slice = threadIdx.x / kWarp; slice * kWarp * 8 < shape_.hidden; slice += kWarps - 1) {
-      const int column = (slice * kWarp + lane_id()) * 8;
-      const bool present = column < shape_.hidden;
-      typename Ops::Vectors streams = {};
-      if (present) Ops::load_streams(shape_, first, stride, column, streams);
-      const Vector<T> collapsed = Ops::collapse(shape_, streams, weights);
-      if (normed) {
-        const float own_squares = slice_squares(collapsed, present);
-        if (slice % kWarp == lane_id()) squares += own_squares;
-        if (present) Ops::store(shape_, unnormed, column, collapsed);
-      } else if (present) {
-        Ops::store(shape_, output, column, collapsed);
-      }
-    }
-    if (normed) normalize(unnormed, squares, output);
-  }
-
-  __device__ __forceinline__ void normalize(const T* unnormed, float squares, T* output) {
-    auto& parts = memory_.squares;
-    parts[threadIdx.x / kWarp][lane_id()] = squares;
-    named_barrier_sync(1, kCollapsers);
-    squares = reduce_lanes(parts[0][lane_id()] + parts[1][lane_id()] + parts[2][lane_id()], Sum{});
-    const float inverse = gates_.inverse_norm(squares, shape_.hidden);
-#pragma unroll 3
-    for (int column = threadIdx.x * 8; column < shape_.hidden; column += kStep) {
-      const Vector<float> weights = Ops::load(shape_, gates_.norm_weight, column);
-      Ops::store(shape_, output, column, normalized(Ops::load(shape_, unnormed, column), inverse, weights));
-    }
+    const auto collapse = [&](int column) {
+      typename Ops::Vectors streams;
+      Ops::load_streams(shape_, first, problem_.residual.stride, column, streams);
+      return Ops::collapse(shape_, streams, weights);
+    };
+    const auto gather = [&](bool holds, float squares) {
+      if (holds) memory_.squares[lane_id()] = squares;
+      named_barrier_sync(1, problem_.collapse_warps * kWarp);
+      return memory_.squares[lane_id()];
+    };
+    LayerInputWriter<Ops>(shape_, warp_ - 1, problem_.collapse_warps)
+        .write(gates_.norm, output, collapse, gather);
   }
 
   const MhcPreProblem& problem_;
   const MhcShape& shape_;
   const Gates& gates_;
   Memory& memory_;
-  T* stage_;
   int64_t token_;
+  int warp_;
 };
 
 template <class Ops>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__((max_collapse_warps(Ops::kStreams) + 1) * kWarp)
     collapse_kernel(const __grid_constant__ MhcPreProblem problem) {
-  extern __shared__ uint4 stage[];
   __shared__ typename Collapse<Ops>::Memory memory;
   pdl_trigger_and_wait();
-  Collapse<Ops>(problem, memory, reinterpret_cast<typename Ops::T*>(stage)).run();
+  Collapse<Ops>(problem, memory).run();
 }
 
 }  // namespace
 
 void launch_collapse(const Context& context, const MhcPreProblem& problem) {
   with_stream_ops(problem.shape, [&](auto ops) {
-    using Ops = decltype(ops);
-    const size_t stage_bytes =
-        Collapse<Ops>::kStaged ? problem.shape.offset(1, 0) * sizeof(typename Ops::T) : 0;
-    launch(context, collapse_kernel<Ops>, {problem.shape.tokens, kWarps * kWarp, stage_bytes}, problem);
+    launch(context, collapse_kernel<decltype(ops)>,
+           {problem.shape.tokens, (problem.collapse_warps + 1) * kWarp}, problem);
   });
 }
 

@@ -9,6 +9,9 @@
 // Shared memory is one `Memory`: kStages tiles filled by cp.async, and for the current tile the mixed streams
 // and the projections' gradients, each split into two bfloat16 parts.
 //
+// The products are in bfloat16 for float16 streams too, since gradients often lie outside float16's range. A
+// float16 value is exactly two bfloat16 parts, and its low part takes one more product for wgrad.
+//
 // With kMixes this is the backward pass of mhc_post too. The mixed streams are made again from their sources,
 // and their gradient never leaves shared memory.
 #include "cuda/ptx/cp_async.cuh"
@@ -24,27 +27,29 @@ constexpr int kThreads = kTile * kWarp;
 constexpr int kStages = 3;
 constexpr int kVectors = kSpan / 8;
 constexpr int kRows = 24;
-using Bf16x8 = Vector<BFloat16>;
-using Row = Bf16x8[kVectors];
+template <class T>
+using Row = Vector<T>[kVectors];
 
 // Each token's record is 64 bytes off a multiple of 128, so that two tokens' fragments fall in different
 // banks.
+template <class T>
 struct BackwardSlot {
-  Row sources[5];  // the streams, then x
-  Row collapsed;
-  Row through[4];  // becomes the gradient of the streams that were projected
+  Row<T> sources[5];  // the streams, then x
+  Row<T> collapsed;
+  Row<T> through[4];  // becomes the gradient of the streams that were projected
   float terms[32];
   Coefficients coefficients;
   float padding[28];
 };
 
 // A single cp.async of the warp fills each of these pairs of members, so they must be adjacent.
-static_assert(offsetof(BackwardSlot, collapsed) == sizeof(BackwardSlot::sources));
-static_assert(offsetof(BackwardSlot, coefficients) ==
-              offsetof(BackwardSlot, terms) + sizeof(BackwardSlot::terms));
+static_assert(offsetof(BackwardSlot<Half>, collapsed) == sizeof(BackwardSlot<Half>::sources));
+static_assert(offsetof(BackwardSlot<Half>, coefficients) ==
+              offsetof(BackwardSlot<Half>, terms) + sizeof(BackwardSlot<Half>::terms));
 
+template <class T>
 struct MixedStreams {
-  Row rows[4];
+  Row<T> rows[4];
   float padding[16];
 };
 
@@ -54,12 +59,13 @@ struct SplitTerms {
   uint32_t padding[4];  // for `ldmatrix_x4`, whose 8 tokens then cover all banks
 };
 
+template <class T>
 struct Memory {
-  BackwardSlot stages[kStages][kTile];
-  MixedStreams mixed[kTile];
+  BackwardSlot<T> stages[kStages][kTile];
+  MixedStreams<T> mixed[kTile];
   SplitTerms split[kTile];
 };
-static_assert(sizeof(Memory) <= MhcBackwardPlan::kMmaSharedBytes);
+static_assert(sizeof(Memory<Half>) <= MhcBackwardPlan::kMmaSharedBytes);
 
 struct Chunk {
   int span;
@@ -77,7 +83,7 @@ struct Chunk {
 };
 
 // A warp's copies of its token of each tile. Each half of it takes a whole row, a vector to a lane.
-template <bool kMixes, bool kFlat>
+template <class T, bool kMixes, bool kFlat>
 class Producer {
  public:
   __device__ __forceinline__ Producer(const MhcPreBackwardProblem& problem, const Chunk& chunk, int64_t token)
@@ -88,18 +94,19 @@ class Producer {
   }
 
   // Takes tokens kTile apart. One that is not `live` comes as zeros.
-  __device__ __forceinline__ void fetch(BackwardSlot& slot, int64_t token, bool live) {
+  __device__ __forceinline__ void fetch(BackwardSlot<T>& slot, int64_t token, bool live) {
     const bool present = live && column_ < problem_.shape.hidden;
     // A lane's vector of two rows is the same vector of one row twice as long.
-    const auto own = [](Row* rows) { return *rows + lane_id(); };
-    constexpr int kPairBytes = 2 * sizeof(BFloat16);  // times a stream stride, this steps over two streams
+    const auto own = [](Row<T>* rows) { return *rows + lane_id(); };
+    constexpr int kPairBytes = 2 * sizeof(T);  // times a stream stride, this steps over two streams
     cp_async(own(slot.sources), streams_, present);
     cp_async(own(slot.sources + 2), streams_ + kPairBytes * source().stride, present);
     if (problem_.grad_through.rows) {
       cp_async(own(slot.through), through_, present);
       cp_async(own(slot.through + 2), through_ + kPairBytes * problem_.grad_through.stride, present);
     }
-    if (kMixes || half_ == 1) cp_async(own(slot.sources + 4), single_, present);
+    if (kMixes || half_ == 1)
+      cp_async(own(slot.sources + 4), single_, present && (takes_x() || problem_.grad_collapsed));
     if (is_coefficient() || lane_id() * 4 < problem_.terms_width())
       cp_async<Eviction::Normal>(slot.terms + lane_id() * 4, numbers_, live);
     kFlat ? advance() : point_at(token + kTile);
@@ -117,11 +124,11 @@ class Producer {
   }
 
   __device__ __forceinline__ void point_at(int64_t token) {
-    const auto vector_of = [&](const BFloat16* row) { return reinterpret_cast<const char*>(row + column_); };
-    streams_ = vector_of(source().template at<BFloat16>(token, half_));
-    through_ = vector_of(problem_.grad_through.at<BFloat16>(token, half_));
-    single_ = vector_of(
-        (takes_x() ? problem_.update.forward.x : problem_.grad_collapsed_rows).template at<BFloat16>(token));
+    const auto vector_of = [&](const T* row) { return reinterpret_cast<const char*>(row + column_); };
+    streams_ = vector_of(source().template at<T>(token, half_));
+    through_ = vector_of(problem_.grad_through.at<T>(token, half_));
+    single_ =
+        vector_of((takes_x() ? problem_.update.forward.x : problem_.grad_collapsed).template at<T>(token));
     numbers_ = is_coefficient()
                    ? Coefficients::vector(problem_.update.forward, token, lane_id() - kTermVectors)
                    : problem_.terms + token * problem_.terms_width() + lane_id() * 4;
@@ -130,7 +137,7 @@ class Producer {
   __device__ __forceinline__ void advance() {
     streams_ += kTile * source().rows.stride;
     through_ += kTile * problem_.grad_through.rows.stride;
-    single_ += kTile * (takes_x() ? problem_.update.forward.x.stride : problem_.grad_collapsed_rows.stride);
+    single_ += kTile * (takes_x() ? problem_.update.forward.x.stride : problem_.grad_collapsed.stride);
     numbers_ += kTile * (lane_id() < kTermVectors       ? problem_.terms_width()
                          : lane_id() < kTermVectors + 4 ? 16
                                                         : 4);
@@ -146,18 +153,18 @@ class Producer {
 };
 
 // A warp's work on one token, four columns to a lane.
-template <bool kMixes>
+template <class T, bool kMixes>
 class TokenSteps {
  public:
   __device__ __forceinline__ TokenSteps(const MhcPreBackwardProblem& problem, const Chunk& chunk)
       : problem_(problem), chunk_(chunk), column_(chunk.span * kSpan + lane_id() * 4) {}
 
-  __device__ __forceinline__ void prepare(const BackwardSlot& slot, SplitTerms& split,
-                                          MixedStreams& mixed) const {
+  __device__ __forceinline__ void prepare(const BackwardSlot<T>& slot, SplitTerms& split,
+                                          MixedStreams<T>& mixed) const {
     const int pair = min(lane_id(), kRows / 2 - 1);
     const float2 terms = reinterpret_cast<const float2*>(slot.terms)[pair];
     const bool present = 2 * pair < problem_.gates.rows;  // the head has only 4
-    const SplitPair parts(present ? terms.x : 0, present ? terms.y : 0);
+    const SplitPair<BFloat16> parts(present ? terms.x : 0, present ? terms.y : 0);
     if constexpr (kMixes) {
       const Coefficients weights = slot.coefficients;
       Four sources[5];
@@ -165,14 +172,14 @@ class TokenSteps {
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         reinterpret_cast<Four*>(mixed.rows[j])[lane_id()] =
-            Bf16Ops::mix(problem_.shape, sources[4], sources, weights.post, weights.comb, j);
+            StreamOps<T, 4>::mix(problem_.shape, sources[4], sources, weights.post, weights.comb, j);
     }
     if (lane_id() != pair) return;
     split.high[pair] = parts.high;
     split.low[pair] = parts.low;
   }
 
-  __device__ __forceinline__ void finish(const BackwardSlot& slot, int64_t token) const {
+  __device__ __forceinline__ void finish(const BackwardSlot<T>& slot, int64_t token) const {
     const int hidden = problem_.shape.hidden;
     Four grads[4];
     Four results[5];
@@ -182,20 +189,21 @@ class TokenSteps {
       write_dots(slot, token);
 #pragma unroll
       for (int i = 0; i < 5; ++i)
-        results[i] = Bf16Ops::collapse(problem_.shape, grads, i < 4 ? weights.comb + 4 * i : weights.post);
+        results[i] =
+            StreamOps<T, 4>::collapse(problem_.shape, grads, i < 4 ? weights.comb + 4 * i : weights.post);
     }
     if (column_ >= hidden) return;
-    BFloat16* output = static_cast<BFloat16*>(problem_.grad_residual) + token * (4 * hidden) + column_;
+    T* output = static_cast<T*>(problem_.grad_residual) + token * (4 * hidden) + column_;
 #pragma unroll
     for (int i = 0; i < 4; ++i) (kMixes ? results : grads)[i].store(output + i * hidden);
-    if (kMixes) results[4].store(static_cast<BFloat16*>(problem_.update.grad_x) + token * hidden + column_);
+    if (kMixes) results[4].store(static_cast<T*>(problem_.update.grad_x) + token * hidden + column_);
   }
 
  private:
-  using Four = Vector<BFloat16, 4>;
+  using Four = Vector<T, 4>;
 
   template <int kCount>
-  static __device__ __forceinline__ void load(const Row* rows, Four (&values)[kCount]) {
+  static __device__ __forceinline__ void load(const Row<T>* rows, Four (&values)[kCount]) {
 #pragma unroll
     for (int j = 0; j < kCount; ++j) values[j] = reinterpret_cast<const Four*>(rows[j])[lane_id()];
   }
@@ -203,19 +211,19 @@ class TokenSteps {
   // Every source times every gradient: this span's share of the gradients of comb and post. Rows 0 to 4 and
   // columns 0 to 3 of the product take the first half of the span, rows 8 to 12 and columns 4 to 7 the
   // second.
-  __device__ __forceinline__ void write_dots(const BackwardSlot& slot, int64_t token) const {
+  __device__ __forceinline__ void write_dots(const BackwardSlot<T>& slot, int64_t token) const {
     const int g = lane_id() / 4;
     const int q = lane_id() % 4;
     float dots[4] = {};
 #pragma unroll
     for (int vector = 0; vector < kVectors / 2; vector += 4) {
-      const Bf16x8 early = slot.sources[min(g, 4)][vector + q];
-      const Bf16x8 late = slot.sources[min(g, 4)][kVectors / 2 + vector + q];
-      const Bf16x8 grads = slot.through[g % 4][g / 4 * kVectors / 2 + vector + q];
+      const Vector<T> early = slot.sources[min(g, 4)][vector + q];
+      const Vector<T> late = slot.sources[min(g, 4)][kVectors / 2 + vector + q];
+      const Vector<T> grads = slot.through[g % 4][g / 4 * kVectors / 2 + vector + q];
 #pragma unroll
       for (int w = 0; w < 4; w += 2)
-        mma_m16n8k16(dots, {early.words[w], late.words[w], early.words[w + 1], late.words[w + 1]},
-                     grads.words[w], grads.words[w + 1]);
+        mma_m16n8k16<T>(dots, {early.words[w], late.words[w], early.words[w + 1], late.words[w + 1]},
+                        grads.words[w], grads.words[w + 1]);
     }
     const float2 sums{dots[0] + __shfl_down_sync(kAllLanes, dots[2], 2),
                       dots[1] + __shfl_down_sync(kAllLanes, dots[3], 2)};
@@ -231,7 +239,7 @@ class TokenSteps {
 
 // A warp's two products, for 32 columns of one stream. Lane 4g + q holds 8 of them, for tokens g and g + 8,
 // and word e of those 8 belongs to the e-th 8-column matrix.
-template <bool kMixes>
+template <class T, bool kMixes>
 class Products {
  public:
   __device__ __forceinline__ Products(const MhcPreBackwardProblem& problem, const Chunk& chunk, int warp)
@@ -243,53 +251,29 @@ class Products {
         first_vector_(warp % 4 * 4) {}
 
   __device__ __forceinline__ void load_weights() {
-    const float* first = problem_.gates.fn + problem_.shape.offset(2 * q_, stream_) + first_column();
+    const float* first = problem_.gates.fn.floats() + problem_.shape.offset(2 * q_, stream_) + first_column();
 #pragma unroll
     for (int i = 0; i < 4 * 3; ++i) {
       const int e = i / 3, k = i % 3;
       const auto weight = [&](int odd) { return has_weights(k) ? first[weight_offset(8 * k + odd, e)] : 0; };
-      const SplitPair pair(weight(0), weight(1));
+      const SplitPair<BFloat16> pair(weight(0), weight(1));
       fn_[e][k][0] = pair.high;
       fn_[e][k][1] = pair.low;
     }
   }
 
-  __device__ __forceinline__ void multiply(BackwardSlot (&tile)[kTile], const SplitTerms* split,
-                                           const MixedStreams* mixed) {
+  __device__ __forceinline__ void multiply(BackwardSlot<T> (&tile)[kTile], const SplitTerms* split,
+                                           const MixedStreams<T>* mixed) {
     const auto values_of = [&](int t) {
       return (kMixes ? mixed[t].rows : tile[t].sources)[stream_][vector()];
     };
-    const Bf16x8 values[2] = {values_of(g_), values_of(g_ + 8)};
-    float sums[4][4];
-    start_sums(tile, values, sums);
-    uint32_t columns[2][4];
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      columns[i / 4][i % 4] = movmatrix_trans(values[i % 4 / 2].words[i / 4 * 2 + i % 2]);
     const SplitTerms& own = split[lane_id() % kTile];
-#pragma unroll
-    for (int k = 0; k < 3; ++k) {
-      // Four matrices: the high parts of 8 terms for tokens 0 to 7 and 8 to 15, then their low parts.
-      const uint32_t* row = (lane_id() < kTile ? own.high : own.low) + 4 * k;
-      uint32_t terms[4];
-      ldmatrix_x4<false>(terms, row);
-      const uint32_t swapped[4] = {terms[2], terms[3], terms[0], terms[1]};
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        mma_m16n8k16(sums[e], swapped, fn_[e][k][0], fn_[e][k][1]);
-        mma_m16n8k16(sums[e], terms, fn_[e][k][0], fn_[e][k][1]);
-      }
-      ldmatrix_x4<true>(terms, row);
-#pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        mma_m16n8k16(grad_fn_[m][k], columns[m], terms[2], terms[3]);
-        mma_m16n8k16(grad_fn_[m][k], columns[m], terms[0], terms[1]);
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      tile[g_ + 8 * half].through[stream_][vector()] =
-          Bf16x8::generate([&](int i) { return sums[i / 2][2 * half + i % 2]; });
+    // With 4 k added, four matrices: the high parts of 8 terms for tokens 0 to 7 and 8 to 15, then their low
+    // parts.
+    const uint32_t* terms = lane_id() < kTile ? own.high : own.low;
+    const Vector<T> values[2] = {values_of(g_), values_of(g_ + 8)};
+    add_wgrad(values, terms);
+    write_dgrad(tile, values, terms);
   }
 
   __device__ __forceinline__ void store_fn_gradient() const {
@@ -302,6 +286,51 @@ class Products {
   }
 
  private:
+  __device__ __forceinline__ void write_dgrad(BackwardSlot<T> (&tile)[kTile], const Vector<T> (&values)[2],
+                                              const uint32_t* split) const {
+    float sums[4][4];
+    start_sums(tile, values, sums);
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+      uint32_t terms[4];
+      ldmatrix_x4<false>(terms, split + 4 * k);
+      const uint32_t swapped[4] = {terms[2], terms[3], terms[0], terms[1]};
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        mma_m16n8k16(sums[e], swapped, fn_[e][k][0], fn_[e][k][1]);
+        mma_m16n8k16(sums[e], terms, fn_[e][k][0], fn_[e][k][1]);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      tile[g_ + 8 * half].through[stream_][vector()] =
+          Vector<T>::generate([&](int i) { return sums[i / 2][2 * half + i % 2]; });
+  }
+
+  __device__ __forceinline__ void add_wgrad(const Vector<T> (&values)[2], const uint32_t* split) {
+    constexpr bool kHasLow = std::is_same_v<T, Half>;
+    uint32_t high[2][4];
+    [[maybe_unused]] uint32_t low[2][4];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t pair = movmatrix_trans(values[i % 4 / 2].words[i / 4 * 2 + i % 2]);
+      const SplitPair<BFloat16> parts(unpack_half<T>(pair, 0), unpack_half<T>(pair, 1));
+      high[i / 4][i % 4] = kHasLow ? parts.high : pair;
+      low[i / 4][i % 4] = parts.low;
+    }
+#pragma unroll
+    for (int k = 0; k < 3; ++k) {
+      uint32_t terms[4];
+      ldmatrix_x4<true>(terms, split + 4 * k);
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        if constexpr (kHasLow) mma_m16n8k16(grad_fn_[m][k], low[m], terms[0], terms[1]);
+        mma_m16n8k16(grad_fn_[m][k], high[m], terms[2], terms[3]);
+        mma_m16n8k16(grad_fn_[m][k], high[m], terms[0], terms[1]);
+      }
+    }
+  }
+
   __device__ __forceinline__ int vector() const { return first_vector_ + q_; }
   // Of fn, a lane has column g of each 8-column matrix, in rows 8k + 2q and the next.
   __device__ __forceinline__ int first_column() const {
@@ -315,13 +344,13 @@ class Products {
   }
 
   // What the residual's gradient has besides the product with fn.
-  __device__ __forceinline__ void start_sums(const BackwardSlot (&tile)[kTile], const Bf16x8 (&values)[2],
-                                             float (&sums)[4][4]) const {
+  __device__ __forceinline__ void start_sums(const BackwardSlot<T> (&tile)[kTile],
+                                             const Vector<T> (&values)[2], float (&sums)[4][4]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const BackwardSlot& slot = tile[g_ + 8 * half];
-      const Bf16x8 collapsed = slot.collapsed[vector()];
-      const Bf16x8 through = problem_.grad_through.rows ? slot.through[stream_][vector()] : Bf16x8{};
+      const BackwardSlot<T>& slot = tile[g_ + 8 * half];
+      const Vector<T> collapsed = slot.collapsed[vector()];
+      const Vector<T> through = problem_.grad_through.rows ? slot.through[stream_][vector()] : Vector<T>{};
       const float weight = slot.terms[problem_.gates.rows + stream_];
       const float gain = slot.terms[problem_.gates.rows + 4];
 #pragma unroll
@@ -340,18 +369,18 @@ class Products {
   float grad_fn_[2][3][4] = {};
 };
 
-template <bool kMixes, bool kFlat>
+template <class T, bool kMixes, bool kFlat>
 __global__ void __launch_bounds__(kThreads, 1)
     dgrad_wgrad_kernel(const __grid_constant__ MhcPreBackwardProblem problem) {
   extern __shared__ uint4 shared[];
-  auto& memory = *reinterpret_cast<Memory*>(shared);
+  auto& memory = *reinterpret_cast<Memory<T>*>(shared);
   const Chunk chunk(problem);
   const int warp = warp_id();
   const int tiles = static_cast<int>(ceil_div(chunk.end - chunk.begin, kTile));
-  const TokenSteps<kMixes> steps(problem, chunk);
-  Products<kMixes> products(problem, chunk, warp);
+  const TokenSteps<T, kMixes> steps(problem, chunk);
+  Products<T, kMixes> products(problem, chunk, warp);
   const auto token = [&](int i) { return chunk.begin + int64_t{i} * kTile + warp; };
-  Producer<kMixes, kFlat> producer(problem, chunk, token(0));
+  Producer<T, kMixes, kFlat> producer(problem, chunk, token(0));
   const auto fetch = [&](unsigned i) {
     producer.fetch(memory.stages[i % kStages][warp], token(i), token(i) < chunk.end);
     cp_async_commit();
@@ -381,12 +410,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 void launch_mma_dgrad_wgrad(const Context& context, const MhcPreBackwardProblem& problem) {
   const MhcPostProblem& update = problem.update.forward;
   const bool flat = problem.residual.rows.is_flat() && problem.grad_through.rows.is_flat() &&
-                    problem.grad_collapsed_rows.is_flat() && update.residual.rows.is_flat() &&
-                    update.x.is_flat();
-  const auto mixing = flat ? dgrad_wgrad_kernel<true, true> : dgrad_wgrad_kernel<true, false>;
-  const auto plain = flat ? dgrad_wgrad_kernel<false, true> : dgrad_wgrad_kernel<false, false>;
-  launch(context, problem.mixes ? mixing : plain,
-         {problem.plan.chunks * ceil_div(problem.shape.hidden, kSpan), kThreads, sizeof(Memory)}, problem);
+                    problem.grad_collapsed.is_flat() && update.residual.rows.is_flat() && update.x.is_flat();
+  with_16_bit_type(problem.shape, [&](auto type) {
+    using T = decltype(type);
+    const auto mixing = flat ? dgrad_wgrad_kernel<T, true, true> : dgrad_wgrad_kernel<T, true, false>;
+    const auto plain = flat ? dgrad_wgrad_kernel<T, false, true> : dgrad_wgrad_kernel<T, false, false>;
+    launch(context, problem.mixes ? mixing : plain,
+           {problem.plan.chunks * problem.plan.spans, kThreads, sizeof(Memory<T>)}, problem);
+  });
 }
 
 }  // namespace moesaic::gpu

@@ -7,19 +7,19 @@
 
 namespace moesaic::gpu {
 
-template <bool kMixes, int kRowTiles>
+template <class T, bool kMixes, int kRowTiles>
 class FallbackBlock {
  public:
-  __device__ __forceinline__ FallbackBlock(const MhcPreProblem& problem, TokenSlot<kMixes> (&tile)[kTile],
+  __device__ __forceinline__ FallbackBlock(const MhcPreProblem& problem, TokenSlot<T, kMixes> (&tile)[kTile],
                                            WarpSums& sums)
       : problem_(problem), tile_(tile), sums_(sums) {}
 
   __device__ __forceinline__ void run(const WorkTile& work) const {
-    const LaneGates gates(problem_);
     for (int i = work.slice; i < work.tiles; i += problem_.plan.slices) {
       const int64_t token = work.token(i, threadIdx.x / kWarp);
       const float sum = __shfl_sync(kAllLanes, project(token), LaneGates::sum_of_lane(problem_));
       if (token >= problem_.shape.tokens) continue;
+      const LaneGates gates(problem_);
       collapse(token, gates.write(token, sum));
       __syncwarp();
       if (lane_id() == 0 && !problem_.gates.is_head()) gates.finish_comb(token);
@@ -28,11 +28,13 @@ class FallbackBlock {
   }
 
  private:
+  using Ops = StreamOps<T, 4>;
+
   __device__ __forceinline__ float project(int64_t token) const {
     float parts[kSumParts] = {};
     for (int slice = 0; slice < problem_.plan.slices; ++slice) {
-      Projector<kMixes, kRowTiles> projector(problem_, slice, 0);
-      Sources<kMixes>(problem_, projector, token).fetch(tile_[projector.warp()]);
+      Projector<T, kMixes, kRowTiles> projector(problem_, slice, 0);
+      Sources<T, kMixes>(problem_, projector, token).fetch(tile_[projector.warp()]);
       cp_async_commit();
       cp_async_wait<0>();
       projector.mix_own(tile_, token);
@@ -46,7 +48,7 @@ class FallbackBlock {
 
   __device__ __forceinline__ void collapse(int64_t token, float weight) const {
     const MhcShape& shape = problem_.shape;
-    BFloat16* output = static_cast<BFloat16*>(problem_.layer_input) + token * shape.hidden;
+    T* output = static_cast<T*>(problem_.layer_input) + token * shape.hidden;
     float weights[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) weights[j] = __shfl_sync(kAllLanes, weight, j);
@@ -54,25 +56,26 @@ class FallbackBlock {
     for (int slice = 0; slice < problem_.plan.slices; ++slice) {
       const int column = slice * kSlice + lane_id() * 8;
       const bool present = column < shape.hidden;
-      Bf16x8 streams[4] = {};
+      Vector<T> streams[4] = {};
       if (present)
-        Bf16Ops::load_streams(shape, problem_.residual.at<BFloat16>(token, 0), problem_.residual.stride,
-                              column, streams);
-      const Bf16x8 collapsed = Bf16Ops::collapse(shape, streams, weights);
+        Ops::load_streams(shape, problem_.residual.at<T>(token, 0), problem_.residual.stride, column,
+                          streams);
+      const Vector<T> collapsed = Ops::collapse(shape, streams, weights);
       if (present) collapsed.store(output + column);
       const float own_squares = slice_squares(collapsed, present);
       if (slice == lane_id()) squares = own_squares;
     }
-    if (problem_.gates.norm_weight == nullptr) return;
-    const float inverse = problem_.gates.inverse_norm(reduce_lanes(squares, Sum{}), shape.hidden);
+    const MhcNorm& norm = problem_.gates.norm;
+    if (!norm) return;
+    const float inverse = norm.factor(reduce_lanes(squares, Sum{}), shape.hidden);
     for (int column = lane_id() * 8; column < shape.hidden; column += kSlice)
-      normalized(Bf16x8::load(output + column), inverse,
-                 Vector<float>::load(problem_.gates.norm_weight + column))
+      normalized(Vector<T>::load(output + column), inverse,
+                 ParameterVector::load<Ops>(shape, norm.weight, column).widened(norm.weight.dtype))
           .store(output + column);
   }
 
   const MhcPreProblem& problem_;
-  TokenSlot<kMixes> (&tile_)[kTile];
+  TokenSlot<T, kMixes> (&tile_)[kTile];
   WarpSums& sums_;
 };
 

@@ -2,7 +2,7 @@
 // takes a token, since the gradients of post and comb are sums over its row; shared memory holds its
 // coefficients and each warp's sums.
 #include "cuda/divisor.cuh"
-#include "ops/mhc/cuda/streams.cuh"
+#include "ops/mhc/cuda/mixer.cuh"
 
 namespace moesaic {
 namespace {
@@ -14,40 +14,34 @@ constexpr int kThreads = 128;
 template <class Ops>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const __grid_constant__ MhcPostProblem problem, const Divisor vectors_per_row) {
-  using T = typename Ops::T;
-  const MhcShape& shape = problem.shape;
-  const int n = Ops::streams(shape);
   const int64_t token = vectors_per_row.quotient(global_thread());
   const int column = static_cast<int>(global_thread() - token * vectors_per_row.value) * 8;
+  const TokenMixer<Ops> mixer(problem, token);
   pdl_trigger_and_wait();
-  if (token >= shape.tokens) return;
-  const Vector<T> x = Ops::load(shape, problem.x.at<T>(token), column);
-  typename Ops::Vectors streams;
-  Ops::load_streams(shape, problem.residual.at<T>(token, 0), problem.residual.stride, column, streams);
-  T* output = static_cast<T*>(problem.new_residual) + shape.offset(token, 0);
-  const auto write = [&](const float* post, const float* comb, int j) {
-    Ops::store(shape, output + j * shape.hidden, column, Ops::mix(shape, x, streams, post, comb, j));
-  };
-  if constexpr (Ops::kStreams == 4) {
-    // Fetched with the streams: a store could alias them, which would hold each later load back.
-    const auto post = Vector<float, 4>::load(problem.post + token * 4);
-    const auto comb = Vector<float, 16>::load(problem.comb + token * 16);
-    Ops::each_stream(shape, [&](int j) {
-      write(reinterpret_cast<const float*>(post.words), reinterpret_cast<const float*>(comb.words), j);
-    });
-  } else {
-    for (int j = 0; j < n; ++j) write(problem.post + token * n, problem.comb + token * n * n, j);
-  }
+  if (token < problem.shape.tokens) mixer.mix(column, [](int, const auto&) {});
+}
+
+// Adds the gradient that comes through the collapse of mhc_post_collapse.
+template <class Ops>
+__device__ __forceinline__ void add_collapsed(const MhcPostBackwardProblem& problem, int64_t token,
+                                              int column, typename Ops::Vectors& grads) {
+  using T = typename Ops::T;
+  const MhcShape& shape = problem.forward.shape;
+  const Vector<T> collapsed = Ops::load(shape, problem.grad_collapsed.at<T>(token), column);
+  Ops::each_stream(shape, [&](int j) {
+    const float weight = problem.pre[token * Ops::streams(shape) + j];
+    grads[j] = Vector<T>::generate([&](int e) { return fmaf(weight, collapsed[e], grads[j][e]); });
+  });
 }
 
 // x counts as one more source stream, and post as its row of comb.
-template <class Ops>
+template <class Ops, bool kCollapsed>
 __global__ void __launch_bounds__(kThreads)
     backward_kernel(const __grid_constant__ MhcPostBackwardProblem problem) {
   using T = typename Ops::T;
   constexpr int kMax = Ops::kMax;
-  // With four streams, all sources go in one pass. The general kernel has no registers for that.
-  constexpr int kSources = Ops::kStreams > 0 ? kMax + 1 : 1;
+  // Sources that go in one pass: all, where there are registers for that.
+  constexpr int kSources = Ops::kStreams == 0 ? 1 : Ops::kStreams == 8 ? 3 : kMax + 1;
   __shared__ float weights[kMax * (kMax + 1)];
   __shared__ float dots_of_warp[kThreads / kWarp][kMax * (kMax + 1)];
   pdl_trigger_and_wait();
@@ -63,6 +57,7 @@ __global__ void __launch_bounds__(kThreads)
   const T* grad = problem.grad.at<T>(token, 0);
   const T* residual = forward.residual.at<T>(token, 0);
   const T* x = forward.x.at<T>(token);
+#pragma unroll 1
   for (int first = 0; first <= n; first += kSources) {
     float dots[kSources][kMax] = {};
     for (int column = threadIdx.x * 8; column < shape.hidden; column += kThreads * 8) {
@@ -73,6 +68,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int s = 0; s < kSources; ++s)
         sources[s] =
             Ops::load(shape, first + s == n ? x : residual + (first + s) * forward.residual.stride, column);
+      if (kCollapsed) add_collapsed<Ops>(problem, token, column, grads);
 #pragma unroll
       for (int s = 0; s < kSources; ++s) {
         Ops::each_stream(shape, [&](int j) { dots[s][j] = dot(sources[s], grads[j], dots[s][j]); });
@@ -110,7 +106,9 @@ void MhcPostProblem::run<Backend::Cuda>(const Context& context) const {
 template <>
 void MhcPostBackwardProblem::run<Backend::Cuda>(const Context& context) const {
   with_stream_ops(forward.shape, [&](auto ops) {
-    launch(context, backward_kernel<decltype(ops)>, {forward.shape.tokens, kThreads}, *this);
+    using Ops = decltype(ops);
+    launch(context, pre != nullptr ? backward_kernel<Ops, true> : backward_kernel<Ops, false>,
+           {forward.shape.tokens, kThreads}, *this);
   });
 }
 

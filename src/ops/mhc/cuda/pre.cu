@@ -1,4 +1,4 @@
-// The kernels of mhc_pre, mhc_post_pre and mhc_head, as the plan chose them.
+// The kernels of mhc_pre, mhc_post_pre, mhc_head and mhc_coefficients, as the plan chose them.
 #include "ops/mhc/cuda/launchers.h"
 
 namespace moesaic {
@@ -12,7 +12,7 @@ void MhcPreProblem::run<Backend::Cuda>(const Context& context) const {
     gpu::launch_mma_projection(context, *this);
   } else {
     if (mixes) update.run<Backend::Cuda>(context);
-    gpu::launch_simt_projection(context, *this);
+    gpu::launch_tf32_projection(context, *this);
   }
   gpu::launch_collapse(context, *this);
 }

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kStages = 3;
 
-template <bool kMixes>
+template <class T, bool kMixes>
 struct Memory {
-  TokenSlot<kMixes> stages[kStages][kTile];
+  TokenSlot<T, kMixes> stages[kStages][kTile];
   WarpSums sums;
 };
 
@@ -21,31 +21,34 @@ __device__ __forceinline__ void prefetch_weights(const MhcPreProblem& problem, i
                                                  int rows) {
   constexpr int kLinesPerStream = kSlice * sizeof(float) / 128;
   const int column = slice * kSlice + lane_id() % kLinesPerStream * 32;
-  if (threadIdx.x < 2) prefetch_to_l2(threadIdx.x == 0 ? problem.gates.scale : problem.gates.base);
+  if (threadIdx.x < 2) prefetch_to_l2(threadIdx.x == 0 ? problem.gates.scale.data : problem.gates.base.data);
   if (column >= problem.shape.hidden) return;
+  if (problem.gates.norm && threadIdx.x < kLinesPerStream)
+    prefetch_to_l2(address_of(problem.gates.norm.weight, column));
   for (int row = first_row + threadIdx.x / kWarp; row < min(first_row + rows, problem.gates.rows);
        row += kTile)
-    prefetch_to_l2(problem.gates.fn + problem.shape.offset(row, lane_id() / kLinesPerStream) + column);
+    prefetch_to_l2(address_of(problem.gates.fn,
+                              (row * 4 + lane_id() / kLinesPerStream) * problem.shape.hidden + column));
 }
 
 // The rows of fn are cut into `parts`, of kRowTiles times 8 each. The first part writes the mixed streams.
-template <bool kMixes, int kRowTiles>
+template <class T, bool kMixes, int kRowTiles>
 __global__ void __launch_bounds__(kProjectorThreads, 1)
     projection_kernel(const __grid_constant__ MhcPreProblem problem, int parts) {
   extern __shared__ uint4 shared[];
-  auto& memory = *reinterpret_cast<Memory<kMixes>*>(shared);
+  auto& memory = *reinterpret_cast<Memory<T, kMixes>*>(shared);
   const WorkTile work(problem, blockIdx.x / parts, gridDim.x / parts);
   const int first_row_tile = blockIdx.x % parts * kRowTiles;
-  Projector<kMixes, kRowTiles> projector(problem, work.slice, first_row_tile);
+  Projector<T, kMixes, kRowTiles> projector(problem, work.slice, first_row_tile);
   const int warp = projector.warp();
   const auto fetch = [&](int i) {
     if (i < work.tiles)
-      Sources<kMixes>(problem, projector, work.token(i, warp)).fetch(memory.stages[i % kStages][warp]);
+      Sources<T, kMixes>(problem, projector, work.token(i, warp)).fetch(memory.stages[i % kStages][warp]);
     cp_async_commit();
   };
   // There is no early PDL trigger: the collapse's blocks would crowd onto the multiprocessors that this grid
   // leaves free.
-  const Sources<kMixes> first(problem, projector, work.token(0, warp));
+  const Sources<T, kMixes> first(problem, projector, work.token(0, warp));
   first.each(memory.stages[0][warp], [](void*, const void* global, bool) { prefetch_to_l2(global); });
   if (work.group == 0) prefetch_weights(problem, work.slice, first_row_tile * 8, kRowTiles * 8);
   pdl_wait();
@@ -67,19 +70,23 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
   }
 }
 
-template <bool kMixes>
+template <class T, bool kMixes>
 void launch_projection(const Context& context, const MhcPreProblem& problem) {
   const MhcForwardPlan& plan = problem.plan;
   const bool one_row_tile = plan.row_parts * 8 >= problem.gates.rows;
-  launch(context, one_row_tile ? projection_kernel<kMixes, 1> : projection_kernel<kMixes, 3>,
-         {plan.groups * plan.slices * plan.row_parts, kProjectorThreads, sizeof(Memory<kMixes>)}, problem,
+  launch(context, one_row_tile ? projection_kernel<T, kMixes, 1> : projection_kernel<T, kMixes, 3>,
+         {plan.groups * plan.slices * plan.row_parts, kProjectorThreads, sizeof(Memory<T, kMixes>)}, problem,
          plan.row_parts);
 }
 
 }  // namespace
 
 void launch_mma_projection(const Context& context, const MhcPreProblem& problem) {
-  problem.mixes ? launch_projection<true>(context, problem) : launch_projection<false>(context, problem);
+  with_16_bit_type(problem.shape, [&](auto type) {
+    using T = decltype(type);
+    problem.mixes ? launch_projection<T, true>(context, problem)
+                  : launch_projection<T, false>(context, problem);
+  });
 }
 
 }  // namespace moesaic::gpu

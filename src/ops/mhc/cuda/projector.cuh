@@ -5,33 +5,33 @@
 // tokens pass through shared memory, a TokenSlot for each token. Each of 8 warps does three things for a
 // tile:
 //   1. It mixes one token, and stores it in whole cache lines.
-//   2. It multiplies 32 columns of all 8 tokens by fn. fn is split into two bfloat16 parts, for 16 good bits.
+//   2. It multiplies 32 columns of all 8 tokens by fn. fn is split into two parts of the streams' type,
+//      for at least 16 good bits.
 //   3. It adds up the 8 warps' sums for its own token.
 #pragma once
 
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/named_barrier.cuh"
-#include "ops/mhc/cuda/streams.cuh"
+#include "ops/mhc/cuda/parameter.cuh"
 
 namespace moesaic::gpu {
 
 inline constexpr int kTile = MhcForwardPlan::kTile;
-inline constexpr int kSlice = MhcForwardPlan::kMmaSliceWidth;
+inline constexpr int kSlice = MhcForwardPlan::kSliceWidth;
 inline constexpr int kProjectorThreads = kTile * kWarp;
 inline constexpr int kSquaresLane = 24;  // the lanes before it stand for the rows of fn
-using Bf16x8 = Vector<BFloat16>;
 
 // Either size is 64 bytes off a multiple of 128, so that two tokens' fragments fall in different banks.
-template <bool kMixes>
+template <class T, bool kMixes>
 struct TokenSlot {
-  Bf16x8 streams[4][kWarp];
+  Vector<T> streams[4][kWarp];
   float padding[16];
 };
-template <>
-struct TokenSlot<true> {
-  Bf16x8 streams[4][kWarp];
-  Bf16x8 x[kWarp];
+template <class T>
+struct TokenSlot<T, true> {
+  Vector<T> streams[4][kWarp];
+  Vector<T> x[kWarp];
   Coefficients coefficients;
   float padding[28];
 };
@@ -62,10 +62,10 @@ __device__ __forceinline__ const Streams& streams_to_fetch(const MhcPreProblem& 
 
 // It multiplies by kRowTiles times 8 rows of fn. With two warps to a scheduler little latency is hidden, so
 // the steps have no branches.
-template <bool kMixes, int kRowTiles>
+template <class T, bool kMixes, int kRowTiles>
 class Projector {
  public:
-  using Slot = TokenSlot<kMixes>;
+  using Slot = TokenSlot<T, kMixes>;
 
   __device__ __forceinline__ Projector(const MhcPreProblem& problem, int slice, int first_row_tile)
       : problem_(problem), slice_(slice), first_row_tile_(first_row_tile), warp_(warp_id()) {}
@@ -77,39 +77,33 @@ class Projector {
 
   // Rows 0 to 7 of each matrix hold the high parts of eight rows of fn, and rows 8 to 15 their low parts.
   __device__ __forceinline__ void load_weights() {
-    const int column = slice_ * kSlice + warp_ * 32 + lane_id() % 4 * 8;
-    float4 raw[kRowTiles][8];
+    Vector<float> raw[kRowTiles][4];
+    with_float_type(problem_.gates.fn.dtype, [&](auto type) { load_raw<decltype(type)>(raw); });
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      const int row = (first_row_tile_ + m) * 8 + lane_id() / 4;
-      const bool present = row < problem_.gates.rows && column < problem_.shape.hidden;
+      if constexpr (kScales) unscale_[m] = scale_into_range(raw[m]);
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
-        const float* from =
-            problem_.gates.fn + (row * 4 + k / 2) * problem_.shape.hidden + column + k % 2 * 4;
-        raw[m][k] = present ? *reinterpret_cast<const float4*>(from) : float4{};
+        const auto four = [&](int i) { return raw[m][k / 2][k % 2 * 4 + i]; };
+        const SplitPair<T> first(four(0), four(1)), second(four(2), four(3));
+        uint32_t(&fragment)[4] = weights_[m][k];
+        fragment[0] = first.high, fragment[1] = first.low, fragment[2] = second.high,
+        fragment[3] = second.low;
       }
-    }
-#pragma unroll
-    for (int i = 0; i < kRowTiles * 8; ++i) {
-      const float4 four = raw[i / 8][i % 8];
-      const SplitPair first(four.x, four.y), second(four.z, four.w);
-      uint32_t(&fragment)[4] = weights_[i / 8][i % 8];
-      fragment[0] = first.high, fragment[1] = first.low, fragment[2] = second.high, fragment[3] = second.low;
     }
   }
 
   // Replaces the streams in the slot with the new residual's, and writes this lane's vectors to `output`.
-  __device__ __forceinline__ void mix(TokenSlot<true>& slot, BFloat16* output, bool writes) const {
+  __device__ __forceinline__ void mix(TokenSlot<T, true>& slot, T* output, bool writes) const {
     if (!has_columns()) return;
     const Coefficients weights = slot.coefficients;
-    const Bf16x8 x = slot.x[lane_id()];
-    Bf16x8 streams[4];
+    const Vector<T> x = slot.x[lane_id()];
+    Vector<T> streams[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) streams[j] = slot.streams[j][lane_id()];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const Bf16x8 mixed = Bf16Ops::mix(problem_.shape, x, streams, weights.post, weights.comb, j);
+      const Vector<T> mixed = StreamOps<T, 4>::mix(problem_.shape, x, streams, weights.post, weights.comb, j);
       slot.streams[j][lane_id()] = mixed;
       store_if(writes, output + j * problem_.shape.hidden, mixed.words);
     }
@@ -119,7 +113,7 @@ class Projector {
   __device__ __forceinline__ void mix_own(Slot (&tile)[kTile], int64_t token) const {
     __syncwarp();
     if constexpr (kMixes) {
-      auto* output = static_cast<BFloat16*>(problem_.update.new_residual) + problem_.shape.offset(token, 0);
+      auto* output = static_cast<T*>(problem_.update.new_residual) + problem_.shape.offset(token, 0);
       mix(tile[warp_], output + column(), token < problem_.shape.tokens && first_row_tile_ == 0);
     }
   }
@@ -153,37 +147,73 @@ class Projector {
     float squares[4] = {};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const Bf16x8 values = tile[g].streams[j][warp_ * 4 + q];
+      const Vector<T> values = tile[g].streams[j][warp_ * 4 + q];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32_t b0 = values.words[2 * half], b1 = values.words[2 * half + 1];
 #pragma unroll
-        for (int m = 0; m < kRowTiles; ++m) mma_m16n8k16(sums[m], weights_[m][2 * j + half], b0, b1);
-        mma_m16n8k16(squares, {b0, 0, b1, 0}, b0, b1);  // the sums of squares are its diagonal
+        for (int m = 0; m < kRowTiles; ++m) mma_m16n8k16<T>(sums[m], weights_[m][2 * j + half], b0, b1);
+        mma_m16n8k16<T>(squares, {b0, 0, b1, 0}, b0, b1);  // the sums of squares are its diagonal
       }
     }
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      out[2 * q][(first_row_tile_ + m) * 8 + g] = sums[m][0] + sums[m][2];
-      out[2 * q + 1][(first_row_tile_ + m) * 8 + g] = sums[m][1] + sums[m][3];
+      const float unscale = kScales ? unscale_[m] : 1;
+      out[2 * q][(first_row_tile_ + m) * 8 + g] = (sums[m][0] + sums[m][2]) * unscale;
+      out[2 * q + 1][(first_row_tile_ + m) * 8 + g] = (sums[m][1] + sums[m][3]) * unscale;
     }
     if (q == g / 2) out[g][kSquaresLane] = g % 2 == 0 ? squares[0] : squares[1];
   }
 
  private:
+  static constexpr bool kScales = std::is_same_v<T, Half>;
+
+  // A lane's 8 columns of each stream, in a row of each tile.
+  template <class Weight>
+  __device__ __forceinline__ void load_raw(Vector<float> (&raw)[kRowTiles][4]) const {
+    const int column = slice_ * kSlice + warp_ * 32 + lane_id() % 4 * 8;
+    Vector<Weight> stored[kRowTiles * 4] = {};
+#pragma unroll
+    for (int i = 0; i < kRowTiles * 4; ++i) {
+      const int row = (first_row_tile_ + i / 4) * 8 + lane_id() / 4;
+      const Weight* from = static_cast<const Weight*>(problem_.gates.fn.data) +
+                           (row * 4 + i % 4) * problem_.shape.hidden + column;
+      if (row < problem_.gates.rows && column < problem_.shape.hidden) stored[i] = Vector<Weight>::load(from);
+    }
+#pragma unroll
+    for (int i = 0; i < kRowTiles * 4; ++i)
+      raw[i / 4][i % 4] = Vector<float>::generate([&](int e) { return stored[i][e]; });
+  }
+
+  // float16 has too few exponents for fn. So the 128 weights that a warp has of a row, in four lanes, are
+  // scaled by the power of two that brings the largest to [2^14, 2^15). Returns the factor that undoes it.
+  static __device__ __forceinline__ float scale_into_range(Vector<float> (&row)[4]) {
+    float largest[4] = {};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) largest[i / 8] = fmaxf(largest[i / 8], fabsf(row[i / 8][i % 8]));
+    const float top =
+        reduce_lanes<4>(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])), Max{});
+    const int exponent = max((__float_as_int(top) >> 23) - 14, 1);  // biased, and that of a normal number
+    const float scale = __int_as_float((254 - exponent) << 23);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) row[j] = Vector<float>::generate([&](int e) { return row[j][e] * scale; });
+    return __int_as_float(exponent << 23);
+  }
+
   const MhcPreProblem& problem_;
   const int slice_;
   const int first_row_tile_;
   const int warp_;
   uint32_t weights_[kRowTiles][8][4];
+  float unscale_[kRowTiles];
 };
 
 // Where a lane finds its vectors of a token, for warps that fetch their own.
-template <bool kMixes>
+template <class T, bool kMixes>
 struct Sources {
-  const BFloat16* streams;
+  const T* streams;
   int64_t stride;
-  const BFloat16* x;
+  const T* x;
   const float* coefficients;
   bool present;
 
@@ -193,14 +223,14 @@ struct Sources {
         present(projector.has_columns() && token < problem.shape.tokens) {
     token = min(token, problem.shape.tokens - 1);
     const int column = present ? projector.column() : 0;
-    streams = streams_to_fetch<kMixes>(problem).template at<BFloat16>(token, 0) + column;
-    x = kMixes ? problem.update.x.at<BFloat16>(token) + column : nullptr;
+    streams = streams_to_fetch<kMixes>(problem).template at<T>(token, 0) + column;
+    x = kMixes ? problem.update.x.at<T>(token) + column : nullptr;
     coefficients = kMixes ? Coefficients::vector(problem.update, token, lane_id()) : nullptr;
   }
 
   // Calls `visit(shared, global, present)` for each vector.
   template <class Visit>
-  __device__ __forceinline__ void each(TokenSlot<kMixes>& slot, const Visit& visit) const {
+  __device__ __forceinline__ void each(TokenSlot<T, kMixes>& slot, const Visit& visit) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) visit(&slot.streams[j][lane_id()], streams + j * stride, present);
     if constexpr (kMixes) {
@@ -209,7 +239,7 @@ struct Sources {
         visit(reinterpret_cast<float4*>(&slot.coefficients) + lane_id(), coefficients, true);
     }
   }
-  __device__ __forceinline__ void fetch(TokenSlot<kMixes>& slot) const {
+  __device__ __forceinline__ void fetch(TokenSlot<T, kMixes>& slot) const {
     each(slot, [](void* shared, const void* global, bool wanted) { cp_async(shared, global, wanted); });
   }
 };

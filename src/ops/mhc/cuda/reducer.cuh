@@ -12,8 +12,9 @@ class LaneGates {
   __device__ __forceinline__ explicit LaneGates(const MhcPreProblem& problem)
       : problem_(problem),
         gates_(problem.gates),
-        scale_(gates_.scale[gates_.part_of(min(lane_id(), gates_.rows - 1))]),
-        base_(gates_.base[min(lane_id(), gates_.rows - 1)]) {}
+        scale_(load_float(gates_.scale.data, gates_.scale.dtype,
+                          gates_.part_of(min(lane_id(), gates_.rows - 1)))),
+        base_(load_float(gates_.base.data, gates_.base.dtype, min(lane_id(), gates_.rows - 1))) {}
 
   // Which of the projector's lanes has the sum that this one needs.
   static __device__ __forceinline__ int sum_of_lane(const MhcPreProblem& problem) {

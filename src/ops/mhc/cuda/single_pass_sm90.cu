@@ -27,8 +27,9 @@ constexpr int kThreads = (kTile + kProducers + kReducers) * kWarp;
 
 // Of the stages, kLag wait for their replies and the others are being loaded. More of the first hides
 // the latency of the exchange, and more of the second that of memory.
-template <bool kMixesStreams, int kStageCount, int kLagTiles, int kNormLagTiles>
+template <class Element, bool kMixesStreams, int kStageCount, int kLagTiles, int kNormLagTiles>
 struct Stages {
+  using T = Element;
   static constexpr bool kMixes = kMixesStreams;
   static constexpr unsigned kTiles = kStageCount;
   static constexpr int kLag = kLagTiles;
@@ -38,8 +39,8 @@ struct Stages {
 
   Mbarrier full[kTiles];
   Mbarrier empty[kTiles];
-  alignas(128) TokenSlot<kMixes> tiles[kTiles][kTile];
-  Bf16x8 unnormed[kNormLag][kTile][kWarp];
+  alignas(128) TokenSlot<T, kMixes> tiles[kTiles][kTile];
+  Vector<T> unnormed[kNormLag][kTile][kWarp];
   WarpSums sums[2];
   // Read from global memory, these would share a scoreboard with the polling loads and wait for them.
   Vector<float> norm_weights[kWarp];
@@ -49,6 +50,7 @@ struct Stages {
 template <class Stages>
 __device__ __forceinline__ void fetch_tile(const MhcPreProblem& problem, const WorkTile& work, Stages& stages,
                                            unsigned i) {
+  using T = typename Stages::T;
   const int column = work.slice * kSlice;
   const int bytes = min(problem.shape.hidden - column, kSlice) * 2;
   const int j = lane_id() % 4;
@@ -61,10 +63,10 @@ __device__ __forceinline__ void fetch_tile(const MhcPreProblem& problem, const W
   if (lane_id() == 0)
     full.arrive_expect_tx(tokens * (Stages::kMixes ? 5 * bytes + sizeof(Coefficients) : 4 * bytes));
   if (token < problem.shape.tokens) {
-    tma_load(slot.streams[j],
-             streams_to_fetch<Stages::kMixes>(problem).template at<BFloat16>(token, j) + column, bytes, full);
+    tma_load(slot.streams[j], streams_to_fetch<Stages::kMixes>(problem).template at<T>(token, j) + column,
+             bytes, full);
     if constexpr (Stages::kMixes) {
-      if (j == 0) tma_load(slot.x, problem.update.x.at<BFloat16>(token) + column, bytes, full);
+      if (j == 0) tma_load(slot.x, problem.update.x.at<T>(token) + column, bytes, full);
       if (j == 1)
         tma_load(slot.coefficients.comb, problem.update.comb + token * 16, 16 * sizeof(float), full);
       if (j == 2) tma_load(slot.coefficients.post, problem.update.post + token * 4, 4 * sizeof(float), full);
@@ -78,7 +80,8 @@ __device__ __forceinline__ void fetch_tile(const MhcPreProblem& problem, const W
 template <class Stages, int kRowTiles, bool kNormed>
 class Pipeline {
  public:
-  using TileProjector = Projector<Stages::kMixes, kRowTiles>;
+  using T = typename Stages::T;
+  using TileProjector = Projector<T, Stages::kMixes, kRowTiles>;
 
   __device__ __forceinline__ Pipeline(const MhcPreProblem& problem, const WorkTile& work, Stages& stages,
                                       const TileProjector& projector)
@@ -95,8 +98,8 @@ class Pipeline {
                     ExchangeBuffer::kReplyWord + lane_id() % 4),
         norm_record_(exchange_.record(token_slot(), min(lane_id(), problem.plan.slices - 1))) {
     const int64_t row = work.token(0, token_slot()) * problem.shape.hidden;
-    mixed_ = static_cast<BFloat16*>(problem.update.new_residual) + 4 * row + projector.column();
-    layer_input_ = static_cast<BFloat16*>(problem.layer_input) + row + projector.column();
+    mixed_ = static_cast<T*>(problem.update.new_residual) + 4 * row + projector.column();
+    layer_input_ = static_cast<T*>(problem.layer_input) + row + projector.column();
   }
 
   __device__ __forceinline__ void run() {
@@ -112,7 +115,7 @@ class Pipeline {
   __device__ __forceinline__ int token_slot() const { return projector_.warp(); }
   __device__ __forceinline__ bool is_live(int i) const { return static_cast<unsigned>(i) < live_tiles_; }
   static __device__ __forceinline__ unsigned stage_of(int i) { return (i + Stages::kTiles) % Stages::kTiles; }
-  __device__ __forceinline__ Bf16x8& unnormed(int i) const {
+  __device__ __forceinline__ Vector<T>& unnormed(int i) const {
     return stages_.unnormed[static_cast<unsigned>(i + kLag * kNormLag) % kNormLag][token_slot()][lane_id()];
   }
   __device__ __forceinline__ const uint64_t* norm_slot(int i) const {
@@ -130,9 +133,9 @@ class Pipeline {
     const float weight = wait_for_reply(collapsing);
     if (kProjects) replies_ = FlaggedWord::load(reply_slot_);
 
-    const Bf16x8 collapsed = collapse(collapsing, weight);
+    const Vector<T> collapsed = collapse(collapsing, weight);
     if (kNormed) {
-      const float inverse = problem_.gates.inverse_norm(reduce_lanes(squares, Sum{}), problem_.shape.hidden);
+      const float inverse = problem_.gates.norm.factor(reduce_lanes(squares, Sum{}), problem_.shape.hidden);
       // Tile `normalizing` is read from the buffer of `unnormed` that tile `collapsing` takes over below.
       write(normalizing, normalized(unnormed(collapsing), inverse, stages_.norm_weights[lane_id()]));
       send(collapsing, lane_id() == ExchangeBuffer::norm_word(collapsing),
@@ -169,8 +172,8 @@ class Pipeline {
     return lane_id() < problem_.plan.slices ? squares_.value() : 0;
   }
 
-  __device__ __forceinline__ Bf16x8 collapse(int i, float weight) const {
-    Bf16x8 streams[4];
+  __device__ __forceinline__ Vector<T> collapse(int i, float weight) const {
+    Vector<T> streams[4];
     float weights[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -179,13 +182,13 @@ class Pipeline {
       streams[j] = stages_.tiles[stage_of(max(i, 0))][token_slot()].streams[j][lane_id()];
       weights[j] = __shfl_sync(kAllLanes, weight, (i * 4 + j) & (kWarp - 1));
     }
-    return Bf16Ops::collapse(problem_.shape, streams, weights);
+    return StreamOps<T, 4>::collapse(problem_.shape, streams, weights);
   }
 
   __device__ __forceinline__ void send(int i, bool has_word, float value) const {
     FlaggedWord::store_if(is_live(i) & has_word, own_record_ + exchange_.slot(i), i, value);
   }
-  __device__ __forceinline__ void write(int i, const Bf16x8& values) const {
+  __device__ __forceinline__ void write(int i, const Vector<T>& values) const {
     store_if(is_live(i) & projector_.has_columns(), layer_input_ + int64_t{i} * step_, values.words);
   }
 
@@ -199,8 +202,8 @@ class Pipeline {
   uint64_t* const own_record_;
   const uint64_t* const reply_slot_;
   const uint64_t* const norm_record_;
-  BFloat16* mixed_;
-  BFloat16* layer_input_;
+  T* mixed_;
+  T* layer_input_;
   FlaggedWord replies_;
   FlaggedWord squares_;
 };
@@ -221,8 +224,12 @@ __device__ __forceinline__ void initialize(const MhcPreProblem& problem, const W
   pdl_trigger_and_wait();
   auto* exchange = reinterpret_cast<uint4*>(problem.exchange + blockIdx.x * MhcForwardPlan::kExchangeWords);
   for (int i = threadIdx.x; i < MhcForwardPlan::kExchangeWords / 2; i += kThreads) exchange[i] = {};
-  if (problem.gates.norm_weight != nullptr && threadIdx.x < kWarp && column < problem.shape.hidden)
-    stages.norm_weights[lane_id()] = Vector<float>::load(problem.gates.norm_weight + column);
+  const MhcNorm& norm = problem.gates.norm;
+  if (norm && threadIdx.x < kWarp && column < problem.shape.hidden) {
+    const auto weights =
+        ParameterVector::load<StreamOps<typename Stages::T, 4>>(problem.shape, norm.weight, column);
+    stages.norm_weights[lane_id()] = weights.widened(norm.weight.dtype);
+  }
 }
 
 // The consumers take registers from the other warpgroup, to hold their addresses beside the weights.
@@ -239,13 +246,13 @@ template <class Stages, int kRowTiles>
 __device__ __forceinline__ void run_consumer(const MhcPreProblem& problem, const WorkTile& work,
                                              Stages& stages) {
   grow_registers<kConsumerRegisters>();
-  Projector<Stages::kMixes, kRowTiles> projector(problem, work.slice, 0);
+  using T = typename Stages::T;
+  Projector<T, Stages::kMixes, kRowTiles> projector(problem, work.slice, 0);
   projector.load_weights();
   if (!join_roles(false))
-    return FallbackBlock<Stages::kMixes, kRowTiles>(problem, stages.tiles[kProducers], stages.sums[0])
+    return FallbackBlock<T, Stages::kMixes, kRowTiles>(problem, stages.tiles[kProducers], stages.sums[0])
         .run(work);
-  if (problem.gates.norm_weight != nullptr)
-    return Pipeline<Stages, kRowTiles, true>(problem, work, stages, projector).run();
+  if (problem.gates.norm) return Pipeline<Stages, kRowTiles, true>(problem, work, stages, projector).run();
   Pipeline<Stages, kRowTiles, false>(problem, work, stages, projector).run();
 }
 
@@ -257,7 +264,7 @@ __device__ __forceinline__ void run_helper(const MhcPreProblem& problem, const W
   const bool fetches = helper < min(kProducers, work.tiles);
   if (fetches) fetch_tile(problem, work, stages, helper);
   if (!join_roles(threadIdx.x == kThreads - 1 &&
-                  group_is_resident(problem.arrivals + work.group, problem.plan.slices))) {
+                  group_is_resident(problem.arrivals + work.group, problem.plan.slices, work.tiles))) {
     if (fetches) stages.full[helper].wait(0);  // a block must outlive its copies
     return;
   }
@@ -296,10 +303,13 @@ void launch_stages(const Context& context, const MhcPreProblem& problem) {
 }  // namespace
 
 void launch_single_pass(const Context& context, const MhcPreProblem& problem) {
-  if (problem.mixes) return launch_stages<Stages<true, 9, 5, 4>, 3>(context, problem);
-  using PreStages = Stages<false, 11, 6, 5>;
-  return problem.gates.is_head() ? launch_stages<PreStages, 1>(context, problem)
-                                 : launch_stages<PreStages, 3>(context, problem);
+  with_16_bit_type(problem.shape, [&](auto type) {
+    using T = decltype(type);
+    if (problem.mixes) return launch_stages<Stages<T, true, 9, 5, 4>, 3>(context, problem);
+    using PreStages = Stages<T, false, 11, 6, 5>;
+    problem.gates.is_head() ? launch_stages<PreStages, 1>(context, problem)
+                            : launch_stages<PreStages, 3>(context, problem);
+  });
 }
 
 }  // namespace moesaic::gpu

@@ -1,6 +1,5 @@
 // Arithmetic on a token's streams, 8 columns to a lane, which all hyper-connection kernels share. It is
-// specialized for N = 4 streams of whole bfloat16 vectors. With N = 0 it takes any number of streams and any
-// width.
+// specialized for N streams of whole vectors. With N = 0 it takes any number of streams and any width.
 #pragma once
 
 #include "cuda/reduce.cuh"
@@ -82,12 +81,34 @@ struct StreamOps {
   }
 };
 
-using Bf16Ops = StreamOps<BFloat16, 4>;
+// Calls `body(element type)` for a shape that `uses_16_bit_mma`.
+template <class Body>
+void with_16_bit_type(const MhcShape& shape, const Body& body) {
+  shape.dtype == DType::BFloat16 ? body(BFloat16{}) : body(Half{});
+}
 
 template <class Body>
 void with_stream_ops(const MhcShape& shape, const Body& body) {
-  if (uses_tensor_cores(shape)) return body(Bf16Ops{});
-  with_float_type(shape.dtype, [&](auto type) { body(StreamOps<decltype(type), 0>{}); });
+  with_float_type(shape.dtype, [&](auto type) {
+    using T = decltype(type);
+    switch (specialized_streams(shape)) {
+      case 2:
+        return body(StreamOps<T, 2>{});
+      case 4:
+        return body(StreamOps<T, 4>{});
+      case 8:
+        return body(StreamOps<T, 8>{});
+      default:
+        return body(StreamOps<T, 0>{});
+    }
+  });
+}
+
+// Whether this lane should prefetch, of a warp whose lanes hold consecutive vectors. One for each cache line
+// is enough, and each costs a request.
+template <class T>
+__device__ __forceinline__ bool starts_line() {
+  return lane_id() % (128 / sizeof(Vector<T>)) == 0;
 }
 
 template <class A, class B>
@@ -130,14 +151,16 @@ struct alignas(16) Coefficients {
   }
 };
 
-// Two floats as bfloat16 pairs whose sum has 16 good bits, for the tensor cores.
+// Two floats as the sum of two pairs of a 16-bit type, for the tensor cores. In bfloat16 that keeps 16 bits.
+// In float16 it keeps 22, of values within its range.
+template <class T>
 struct SplitPair {
   uint32_t high;
   uint32_t low;
 
   __device__ __forceinline__ SplitPair(float a, float b)
-      : high(pack_pair<BFloat16>(a, b)),
-        low(pack_pair<BFloat16>(a - unpack_half<BFloat16>(high, 0), b - unpack_half<BFloat16>(high, 1))) {}
+      : high(pack_pair<T>(a, b)),
+        low(pack_pair<T>(a - unpack_half<T>(high, 0), b - unpack_half<T>(high, 1))) {}
 };
 
 }  // namespace moesaic::gpu
