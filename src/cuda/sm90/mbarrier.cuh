@@ -2,7 +2,7 @@
 
 #include <cuda/ptx>
 
-#include "core/portable.h"
+#include "cuda/ptx/memory.cuh"
 
 namespace moesaic::gpu {
 
@@ -21,8 +21,12 @@ struct Mbarrier {
   }
   // Only the phase's parity is compared, so no more than one later phase may have begun.
   __device__ __forceinline__ void wait(uint32_t phase) {
-    while (!cuda::ptx::mbarrier_try_wait_parity(&state, phase & 1)) {
-    }
+    // With the loop in C++, ptxas 13.0 puts the address in a uniform register, and racecheck misses the wait.
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "again; }" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
   }
 };
 
