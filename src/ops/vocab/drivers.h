@@ -4,12 +4,14 @@
 //   selection, words         the token's state, and the last pass's result
 //   on_leader(step)          runs `step` on one thread, between barriers
 //   for_each(count, step)    runs `step(i)` for i below count on any threads, between barriers
+//   largest(count, term)     the largest `term(i)` for i below count, as a uint32_t on every thread
+//   absorb(pass)             has the selection absorb `words`, on one thread between barriers
 //   scan_row(pass)           runs a pass over the logits (in a replay, the kept ones), into `words`
-//   scan_list(list, pass)    the same over `list.size()` entries `list[i]`, each a key and its count
-//   with_list(list, body)    calls `body` with the list, or with a copy that is faster to read
-//   search_list(list, plan)  does what `run_passes` over the list would, after the Max pass
-//   count_ties_before()      see Selection::ties_before; for this rank's shard
-//   list_best(keys)          finds the shard's top-k threshold and writes the keys above it
+//   with_list(list, body)    calls `body` with the list, or with a copy that is faster to read. A list has
+//                            `list.size()` entries `list[i]`, each a key and its count
+//   search_list(list, plan)  does what `run_passes` over the list would, after the Max pass; it may use up a
+//   copy count_ties_before()      see Selection::ties_before; for this rank's shard list_best(keys) finds the
+//   shard's top-k threshold and writes the keys above it
 #pragma once
 
 #include "ops/vocab/fingerprint.h"
@@ -24,15 +26,14 @@ struct KeyCount {
 
 // Runs the passes that the token wants after `done`, through `scan(pass)`.
 template <class Worker, class Scan>
-MOESAIC_HOST_DEVICE void run_passes(Worker& worker, const LogProbsProblem& problem, Pass done,
-                                    const PassPlan& plan, const Scan& scan) {
+MOESAIC_HOST_DEVICE void run_passes(Worker& worker, Pass done, const PassPlan& plan, const Scan& scan) {
   auto& selection = worker.selection;
   for (Pass pass = done.next(plan); pass.kind != Pass::Done; pass = pass.next(plan)) {
     if (!selection.wants(pass)) continue;
     if (!pass.is_digit() || selection.is_first_digit(pass))
       worker.on_leader([&] { selection.prepare(pass); });
     scan(pass);
-    worker.on_leader([&] { selection.absorb(problem, pass, worker.words); });
+    worker.absorb(pass);
   }
 }
 

@@ -51,12 +51,15 @@ class Stage {
       copy(selection_words(), state_ + kBinWords, kSelectionWords);
       absorb(problem_.absorbed);
     }
-    if (problem_.produced.kind == Pass::Done) {
+    const Pass pass = problem_.produced;
+    // A shard's search for its best keys overwrites the selection, and the next stage needs it as it is now.
+    if (pass.kind == Pass::Best) save_selection();
+    if (pass.kind == Pass::Done) {
       worker_.on_leader([&] { selection_.finish(problem_.call, index_, earlier_ties()); });
     } else {
-      produce(problem_.produced, problem_.message + index_ * problem_.words(problem_.produced));
+      produce(pass, problem_.message + index_ * problem_.words(pass));
     }
-    copy(state_ + kBinWords, selection_words(), kSelectionWords);
+    if (pass.kind != Pass::Best) save_selection();
   }
 
  private:
@@ -71,6 +74,7 @@ class Stage {
   MOESAIC_HOST_DEVICE void copy(Word* to, const Word* from, int count) {
     worker_.for_each(count, [&](int i) { to[i] = from[i]; });
   }
+  MOESAIC_HOST_DEVICE void save_selection() { copy(state_ + kBinWords, selection_words(), kSelectionWords); }
   MOESAIC_HOST_DEVICE bool precedes(int rank, int other) const {
     return vocabulary().prefers_high_ids() ? rank > other : rank < other;
   }
@@ -87,17 +91,15 @@ class Stage {
     });
   }
 
-  MOESAIC_HOST_DEVICE bool shards_tile() const {
+  // Whether the rank's shard starts where the one before ends, and the last one covers the vocabulary.
+  MOESAIC_HOST_DEVICE bool shard_fits(int rank) const {
     const int64_t stride =
         problem_.absorbed.kind == Pass::Best ? problem_.message_words(problem_.absorbed) : 2;
-    const uint64_t* bounds = problem_.received + problem_.tokens * problem_.words(problem_.absorbed);
-    uint64_t end = 0;
-    bool tile = true;
-    for (int rank = 0; rank < problem_.ranks; ++rank) {
-      tile &= bounds[rank * stride] == end;
-      end = bounds[rank * stride + 1];
-    }
-    return tile && end >= static_cast<uint64_t>(vocabulary().size);
+    const uint64_t* bounds =
+        problem_.received + problem_.tokens * problem_.words(problem_.absorbed) + rank * stride;
+    const uint64_t start = rank == 0 ? 0 : bounds[1 - stride];
+    const uint64_t least_end = rank == problem_.ranks - 1 ? vocabulary().size : 0;
+    return (bounds[0] == start) & (bounds[1] >= least_end);
   }
 
   // What an ignored token holds is never looked at.
@@ -123,26 +125,27 @@ class Stage {
             vocabulary().format.bits() == 32};
   }
 
-  MOESAIC_HOST_DEVICE bool ranks_agree() const {
+  MOESAIC_HOST_DEVICE bool rank_agrees(int rank) const {
     if (problem_.absorbed.kind == Pass::Max) return max_words_agree(received());
-    const GatheredKeys keys = gathered();
-    bool agree = true;
-    for (int rank = 1; rank < problem_.ranks; ++rank) {
-      agree &= (keys.header(rank).fingerprint_low == keys.header(0).fingerprint_low) &
-               (keys.header(rank).fingerprint_high == keys.header(0).fingerprint_high);
-    }
-    return agree;
+    const BestHeader own = gathered().header(rank);
+    const BestHeader first = gathered().header(0);
+    return (own.fingerprint_low == first.fingerprint_low) & (own.fingerprint_high == first.fingerprint_high);
+  }
+
+  // A thread to a rank, so that the loads from their messages overlap.
+  MOESAIC_HOST_DEVICE void check_ranks() {
+    enum Fault : uint8_t { kNone, kDisagrees, kMisplaced };
+    const uint32_t fault = worker_.largest(problem_.ranks, [&](int rank) {
+      const bool agrees = rank_agrees(rank);
+      return !shard_fits(rank) ? kMisplaced : agrees ? kNone : kDisagrees;
+    });
+    if (fault == kNone) return;
+    worker_.on_leader(
+        [&] { selection_.status = fault == kMisplaced ? Status::BadShards : Status::RanksDisagree; });
   }
 
   MOESAIC_HOST_DEVICE void absorb(Pass pass) {
-    if (problem_.index == 1) {
-      worker_.on_leader([&] {
-        const bool agree = ranks_agree();
-        const bool tile = shards_tile();
-        if (!agree) selection_.status = Status::RanksDisagree;
-        if (!tile) selection_.status = Status::BadShards;
-      });
-    }
+    if (problem_.index == 1) check_ranks();
     if (pass.kind == Pass::Ties || !selection_.wants(pass)) return;
     if (pass.kind == Pass::Best) return absorb_best(gathered());
     copy(worker_.words, received(), problem_.words(pass));
@@ -156,26 +159,25 @@ class Stage {
 
   // Every logit that top-k keeps is in some shard's list, so the lists can stand in for the row.
   MOESAIC_HOST_DEVICE void absorb_best(const GatheredKeys& keys) {
-    int owner = 0;
-    for (int rank = 0; rank < problem_.ranks; ++rank)
-      owner = keys.header(rank).target_key != 0 ? rank : owner;
-    const uint32_t target_key = keys.header(owner).target_key;
+    const auto owner = static_cast<int>(worker_.largest(
+        problem_.ranks, [&](int rank) { return keys.header(rank).target_key != 0 ? rank : 0; }));
     worker_.with_list(keys, [&](const auto& list) {
-      worker_.scan_list(list, {Pass::Max});
+      const uint32_t top_key = worker_.largest(list.size(), [&](int i) { return list[i].key; });
       worker_.on_leader([&] {
-        worker_.words[kTargetKey] = target_key;
+        worker_.words[kRowTopKey] = top_key;
+        worker_.words[kTargetKey] = keys.header(owner).target_key;
+        selection_.ties_before = keys.header(owner).ties_before;
         selection_.absorb(problem_.call, {Pass::Max}, worker_.words);
       });
       worker_.search_list(list, whole_plan(problem_.call, selection_));
     });
     worker_.on_leader([&] {
       if (!selection_.split) return;
-      if (problem_.produced.kind == Pass::Ties)
-        selection_.own_ties = keys.count(problem_.rank, selection_.format.key(selection_.threshold));
+      const uint32_t key = selection_.format.key(selection_.threshold);
+      if (problem_.produced.kind == Pass::Ties) selection_.own_ties = keys.count(problem_.rank, key);
       if (!selection_.needs_ties_before()) return;
-      selection_.ties_before = keys.header(owner).ties_before;
       for (int rank = 0; rank < problem_.ranks; ++rank)
-        selection_.ties_before += precedes(rank, owner) ? keys.count(rank, target_key) : 0;
+        selection_.ties_before += precedes(rank, owner) ? keys.count(rank, key) : 0;
     });
   }
 
@@ -212,22 +214,22 @@ class Stage {
 
   MOESAIC_HOST_DEVICE void produce_best(BestHeader* header) {
     if (!selection_.is_live()) return worker_.on_leader([&] { *header = signed_header(0, 0, 0); });
-    const KeyFormat format = selection_.format;
-    const bool owner = vocabulary().holds(selection_.target);
     // As "all" keeps whole ties, the search leaves their number in `ties_kept`.
     worker_.on_leader([&] { selection_.ties = FilterTies::All; });
     worker_.list_best(header + 1);
+    const bool owner = vocabulary().holds(selection_.target);
     const bool listed = owner && selection_.is_live() && selection_.target_logit >= selection_.threshold;
     const uint32_t ties_before = listed ? worker_.count_ties_before() : 0;
     worker_.on_leader([&] {
       // A shard whose best logit is not finite sends only that one. NaN and +inf spoil the row; -inf adds
       // nothing.
       const bool live = selection_.is_live();
+      const KeyFormat format = selection_.format;
       const uint32_t last_key_count = live ? selection_.ties_kept : 1;
       const uint32_t target_key = owner ? format.key(selection_.target_logit) : 0;
       store_key(header + 1, format, problem_.gathered_keys() - 1,
                 format.key(live ? selection_.threshold : selection_.full_top));
-      selection_.begin(problem_.call, problem_.first_token + index_);
+      selection_.status = Status::Live;  // as it is on the other ranks, for the fingerprint
       *header = signed_header(last_key_count, target_key, ties_before);
     });
   }

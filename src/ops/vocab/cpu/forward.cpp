@@ -39,6 +39,14 @@ class Worker {
   static void for_each(int count, const Step& step) {
     for (int i = 0; i < count; ++i) step(i);
   }
+  template <class Term>
+  static uint32_t largest(int count, const Term& term) {
+    uint32_t result = 0;
+    for (int i = 0; i < count; ++i) result = larger<uint32_t>(result, term(i));
+    return result;
+  }
+
+  void absorb(Pass pass) { selection.absorb(problem_, pass, words); }
 
   void scan_row(Pass pass) {
     std::fill_n(words, kMaxPassWords, 0);
@@ -77,7 +85,7 @@ class Worker {
 
   template <class List>
   void search_list(const List& list, const PassPlan& plan) {
-    run_passes(*this, problem_, {Pass::Max}, plan, [&](Pass pass) { scan_list(list, pass); });
+    run_passes(*this, {Pass::Max}, plan, [&](Pass pass) { scan_list(list, pass); });
   }
 
   uint32_t count_ties_before() const {
@@ -94,8 +102,7 @@ class Worker {
 
   void list_best(void* best) {
     run_row_pass(*this, problem_, {Pass::Max});
-    run_passes(*this, problem_, {Pass::Max}, {vocabulary_.format.bits(), true},
-               [&](Pass pass) { scan_row(pass); });
+    run_passes(*this, {Pass::Max}, {vocabulary_.format.bits(), true}, [&](Pass pass) { scan_row(pass); });
     if (!selection.is_live()) return;
     const uint32_t threshold = vocabulary_.format.key(selection.threshold);
     int slot = 0;
@@ -216,7 +223,7 @@ void LogProbsProblem::run<kBackend>(const Context& context) const {
     worker.selection.begin(*this, token);
     run_row_pass(worker, *this, {Pass::Max});
     run_row_pass(worker, *this, {Pass::RowMass});
-    run_passes(worker, *this, {Pass::Max}, whole_plan(*this, worker.selection),
+    run_passes(worker, {Pass::Max}, whole_plan(*this, worker.selection),
                [&](Pass pass) { worker.scan_row(pass); });
     finish_on_one_rank(worker, *this, token);
   });

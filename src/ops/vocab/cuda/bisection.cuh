@@ -15,9 +15,9 @@ struct BisectionList {
   KeyCount entries[kCapacity];
   uint64_t amounts[kCapacity];
 
-  // What the TopK and TopP passes would find in the first `size` entries. A whole warp calls it.
-  __device__ __forceinline__ void find_thresholds(DeviceSelection& selection, int size,
-                                                  const PassPlan& plan) {
+  // What the TopK and TopP passes would find in the first `size` entries. A whole warp calls it. Returns how
+  // many entries the passes after these still need, which it has moved to the front.
+  __device__ __forceinline__ int find_thresholds(DeviceSelection& selection, int size, const PassPlan& plan) {
     const KeyFormat format = selection.format;
     if (plan.top_k && selection.top_k > 0) {
       const Threshold threshold = bisect(
@@ -26,6 +26,7 @@ struct BisectionList {
       if (lane_id() == 0)
         selection.set_top_k_threshold(format.value(threshold.key), threshold.count,
                                       static_cast<uint32_t>(threshold.wanted));
+      if (plan.top_p || plan.total) size = drop_below(threshold.key, size);
       __syncwarp();
     }
     if (plan.top_p && selection.has_top_p()) {
@@ -40,6 +41,7 @@ struct BisectionList {
         selection.set_top_p_threshold(format.value(threshold.key), threshold.count,
                                       selection.above + threshold.passed, threshold.wanted);
     }
+    return size;
   }
 
  private:
@@ -49,6 +51,21 @@ struct BisectionList {
     uint64_t passed;  // the amount above the key
     uint64_t wanted;  // what the goal still lacks then
   };
+
+  __device__ __forceinline__ int drop_below(uint32_t key, int size) {
+    int kept = 0;
+#pragma unroll 1
+    for (int first = 0; first < size; first += kWarp) {
+      const int i = first + lane_id();
+      const KeyCount entry = i < size ? entries[i] : KeyCount{};
+      const bool stays = entry.count != 0 && entry.key >= key;
+      const uint32_t staying = __ballot_sync(kAllLanes, stays);
+      __syncwarp();
+      if (stays) entries[kept + __popc(staying & ((1U << lane_id()) - 1))] = entry;
+      kept += __popc(staying);
+    }
+    return kept;
+  }
 
   template <class Term>
   __device__ __forceinline__ auto sum(int size, const Term& term) {

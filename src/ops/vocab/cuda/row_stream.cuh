@@ -1,11 +1,25 @@
 // A block's walk over a row of any length and alignment, in 16-byte vectors.
 #pragma once
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/vector.cuh"
 #include "ops/vocab/pass.h"
 
 namespace moesaic::gpu {
+
+// The elementwise maximum of two words of logits. NaN wins.
+template <class T>
+__device__ __forceinline__ uint32_t max_packed(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = __float_as_uint(MaxKeepingNaN{}(__uint_as_float(a), __uint_as_float(b)));
+  }
+  return a;
+}
 
 template <class T>
 struct RowStream {
@@ -34,9 +48,27 @@ struct RowStream {
     return stream;
   }
 
+  // The logits do not change, but ptxas moves a weak load down into the branch that uses it, behind the wait
+  // for the load before. It leaves a relaxed one in place.
   __device__ __forceinline__ Vector128 vector(int index) const {
-    return Vector128::load(reinterpret_cast<const T*>(reinterpret_cast<const Vector128*>(row + head) +
-                                                      (origin + direction * index)));
+    const auto* address = reinterpret_cast<const Vector128*>(row + head) + (origin + direction * index);
+    Vector128 loaded;
+    uint32_t(&words)[4] = loaded.words;
+    asm volatile("ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+    return loaded;
+  }
+
+  // A block's walk waits for memory once for each round of loads, which is most of its time on a short row.
+  // After this, the first rounds wait only for L2.
+  __device__ __forceinline__ void prefetch_start() const {
+    constexpr int kBytes = 64 << 10;
+    constexpr int kLineBytes = 128;
+    const int end = min(16 * vectors, kBytes);
+#pragma unroll 1
+    for (int offset = threadIdx.x * kLineBytes; offset < end; offset += blockDim.x * kLineBytes)
+      prefetch_to_l2(reinterpret_cast<const char*>(row + head) + offset);
   }
 
   // Calls `visit(loaded, index)` for vectors [begin, end), with kInFlight loads a thread under way at once.
@@ -75,10 +107,13 @@ struct RowStream {
 
   // The vector's largest logit, or NaN if it holds one.
   static __device__ __forceinline__ float largest_in(const Vector128& loaded) {
-    float largest = loaded[0];
-#pragma unroll
-    for (int i = 1; i < kWidth; ++i) largest = MaxKeepingNaN{}(largest, loaded[i]);
-    return largest;
+    const uint32_t(&words)[4] = loaded.words;
+    const uint32_t word = max_packed<T>(max_packed<T>(words[0], words[1]), max_packed<T>(words[2], words[3]));
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(word);
+    } else {
+      return MaxKeepingNaN{}(unpack_half<T>(word, 0), unpack_half<T>(word, 1));
+    }
   }
   static __device__ __forceinline__ uint32_t key_in(const Vector128& loaded, int i) {
     if constexpr (sizeof(T) == 4) return KeyFormat::of(loaded[i]);

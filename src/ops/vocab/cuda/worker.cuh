@@ -18,11 +18,13 @@ class BlockWorker : public BlockSteps {
   DeviceSelection& selection = token_state().selection;
   uint64_t* const words = token_state().words;
 
-  static __device__ __forceinline__ void scan_row(Pass pass) { scan_logits<T>(pass); }
-  template <class List>
-  static __device__ __forceinline__ void scan_list(const List& list, Pass pass) {
-    scan_keys(list, pass);
+  // Inlined into a loop over passes, it would keep registers across the scans, which need them all.
+  static __device__ __noinline__ void absorb(Pass pass) {
+    TokenState& state = token_state();
+    on_leader([&] { state.selection.absorb(state.problem, pass, state.words); });
   }
+
+  static __device__ __forceinline__ void scan_row(Pass pass) { scan_logits<T>(pass); }
 
   template <class List, class Body>
   static __device__ __forceinline__ void with_list(const List& list, const Body& body) {
@@ -38,16 +40,20 @@ class BlockWorker : public BlockSteps {
   template <class List>
   static __device__ __noinline__ void search_list(const List list, const PassPlan plan) {
     BlockWorker worker;
-    const auto run_passes_after = [&](Pass done) {
-      run_passes(worker, token_state().problem, done, plan, [&](Pass pass) { scan_keys(list, pass); });
+    const auto run_passes_after = [&](Pass done, const List& over) {
+      run_passes(worker, done, plan, [&](Pass pass) { scan_keys(over, pass); });
     };
     if constexpr (std::is_same_v<List, ShortEntries>) {
-      if (threadIdx.x < kWarp && worker.selection.is_live())
-        block_memory<Memory>().bisection.find_thresholds(worker.selection, list.size(), plan);
+      if (!worker.selection.is_live()) return;
+      if (threadIdx.x < kWarp) {
+        const int left =
+            block_memory<Memory>().bisection.find_thresholds(worker.selection, list.size(), plan);
+        if (threadIdx.x == 0) token_state().short_entries = left;
+      }
       __syncthreads();
-      run_passes_after({Pass::TopP});
+      run_passes_after({Pass::TopP}, {token_state().short_entries});
     } else {
-      run_passes_after({Pass::Max});
+      run_passes_after({Pass::Max}, list);
     }
   }
 
@@ -75,36 +81,32 @@ class BlockWorker : public BlockSteps {
   static __device__ __noinline__ void select() {
     BlockWorker worker;
     const LogProbsProblem& problem = token_state().problem;
-    const PassPlan plan = whole_plan(problem, worker.selection);
-    if (worker.selection.top_k == 0 && !worker.selection.has_top_p()) {
-      run_row_pass(worker, problem, {Pass::Max});
-      return run_row_passes_after({Pass::Max}, plan);
-    }
-    const bool listed = list_candidates();
-    run_row_pass(worker, problem, {Pass::RowMass});
-    if (!listed) return run_row_passes_after({Pass::Max}, plan);
-    // Under top-k the list holds the whole kept set; under top-p alone, only its threshold.
-    if (worker.selection.top_k > 0 && !problem.vocabulary.full_entropy) return search_listed(plan);
-    search_listed({plan.key_bits, true, true});
-    run_row_passes_after({Pass::TopP}, plan);
+    const PassPlan plan{kKeyBits, true, true, worker.selection.needs_total(problem)};
+    const bool filters = worker.selection.top_k > 0 || worker.selection.has_top_p();
+    if (!filters) run_row_pass(worker, problem, {Pass::Max});
+    run_row_passes_after(filters ? search_candidates(plan) : Pass{Pass::Max}, plan);
   }
 
-  __device__ __forceinline__ void list_best(void* best) const {
-    const bool listed = list_candidates();
-    const KeyFormat format = selection.format;
-    const PassPlan plan{format.bits(), true};
-    listed ? search_listed(plan) : run_row_passes_after({Pass::Max}, plan);
-    if (!selection.is_live()) return;
-    const uint32_t threshold = format.key(selection.threshold);
-    on_leader([&] { token_state().written = 0; });
-    const auto append = [&](float, uint32_t key) {
-      if (key > threshold) store_key(best, format, atomicAdd(&token_state().written, 1U), key);
-    };
-    if (!listed) return token_row<T>().template for_each<1>(append);
-    for (int i = threadIdx.x; i < ListedKeys::size(); i += blockDim.x) append(0, ListedKeys{}[i].key);
+  static __device__ __forceinline__ void list_best(void* best) {
+    token_row<T>().prefetch_start();
+    const PassPlan plan{kKeyBits, true};
+    if (list_candidates()) {
+      search_listed(plan);
+      write_above_threshold(best, [](const auto& visit) {
+        for (int i = threadIdx.x; i < ListedKeys::size(); i += blockDim.x) visit(ListedKeys{}[i]);
+      });
+    } else {
+      run_row_passes_after({Pass::Max}, plan);
+      write_above_threshold(best, [](const auto& visit) {
+        token_row<T>().template for_each<1>([&](float, uint32_t key) { visit(KeyCount{key, 1}); });
+      });
+    }
   }
 
  private:
+  // As a constant it needs no register across the scans.
+  static constexpr int kKeyBits = 8 * sizeof(T);
+
   struct ListedKeys {
     static __device__ __forceinline__ int size() { return token_state().listed; }
     __device__ __forceinline__ KeyCount operator[](int i) const {
@@ -121,13 +123,41 @@ class BlockWorker : public BlockSteps {
     }
   };
 
+  // `source(visit)` calls `visit(entry)` for this thread's share of the keys.
+  template <class Source>
+  static __device__ __forceinline__ void write_above_threshold(void* keys, const Source& source) {
+    TokenState& state = token_state();
+    if (!state.selection.is_live()) return;
+    const KeyFormat format = state.selection.format;
+    const uint32_t threshold = format.key(state.selection.threshold);
+    on_leader([&] { state.written = 0; });
+    source([&](KeyCount entry) {
+#pragma unroll 1
+      for (uint32_t copy = 0; entry.key > threshold && copy < entry.count; ++copy)
+        store_key(keys, format, atomicAdd(&state.written, 1U), entry.key);
+    });
+  }
+
   static __device__ __forceinline__ void search_listed(const PassPlan& plan) {
     with_list(ListedKeys{}, [&](const auto& list) { search_list(list, plan); });
   }
 
-  static __device__ __noinline__ void run_row_passes_after(Pass done, const PassPlan plan) {
+  // Lists the candidates and does the passes that their list allows. Returns the last of them.
+  static __device__ __forceinline__ Pass search_candidates(const PassPlan& plan) {
     BlockWorker worker;
-    run_passes(worker, token_state().problem, done, plan, [](Pass pass) { scan_row(pass); });
+    const LogProbsProblem& problem = token_state().problem;
+    const bool listed = list_candidates();
+    run_row_pass(worker, problem, {Pass::RowMass});
+    if (!listed) return {Pass::Max};
+    // Under top-k the list holds the whole kept set; under top-p alone, only its threshold.
+    const bool has_total = worker.selection.top_k > 0 && !problem.vocabulary.full_entropy;
+    search_listed({plan.key_bits, true, true, plan.total && has_total});
+    return {has_total ? Pass::Total : Pass::TopP};
+  }
+
+  static __device__ __forceinline__ void run_row_passes_after(Pass done, const PassPlan plan) {
+    BlockWorker worker;
+    run_passes(worker, done, plan, [](Pass pass) { scan_row(pass); });
   }
 
   // Does the Max pass too. Returns whether the list holds the threshold.

@@ -14,6 +14,7 @@ struct alignas(16) TokenState {
   DeviceSelection selection;
   uint64_t words[kMaxPassWords];
   uint32_t listed;     // candidates, counting those that did not fit
+  int short_entries;   // what a bisection has left of its list
   uint32_t written;    // keys of the shard's Best message so far
   bool knows_columns;  // whether the list's second half holds the candidates' columns
   int first_bin;       // the coarse bins that HistogramFilter lists
@@ -79,7 +80,7 @@ class TargetLogit {
   T logit_{};
 };
 
-// `on_leader` and `for_each` of drivers.h.
+// `on_leader`, `for_each` and `largest` of drivers.h.
 struct BlockSteps {
   template <class Step>
   static __device__ __forceinline__ void on_leader(const Step& step) {
@@ -92,6 +93,13 @@ struct BlockSteps {
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += blockDim.x) step(i);
     __syncthreads();
+  }
+  template <class Term>
+  static __device__ __forceinline__ uint32_t largest(int count, const Term& term) {
+    uint32_t own = 0;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) own = larger<uint32_t>(own, term(i));
+    return reduce_block(own, Max{});
   }
 };
 
