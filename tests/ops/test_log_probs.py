@@ -29,12 +29,22 @@ FILTERS = [
 EXTREME_FILTERS = [
     {"top_k": 2**31 + 1},
     {"top_k": -1, "top_p": 1.5},
+    {"top_k": 600, "top_p": 0.3, "temperature": 2.0},  # Of 1000, the 600th is among the tiny values.
     {"top_p": 0.0},
     {"top_p": 0.99999},
     {"min_p": 1.0},
     {"temperature": 0.0},
     {"temperature": 1e-3, "top_p": 0.6},
     {"temperature": 1e3, "top_p": 0.6},
+]
+# More than the GPU can list.
+LARGE_K_FILTERS = [
+    {"top_k": 7000},
+    {"top_k": 9000, "top_p": 0.9},
+    {"top_k": 7000, "top_p": 0.9995, "temperature": 3.0},
+    {"top_k": 7000, "top_p": 0.7, "temperature": 2.0, "order": "joint"},
+    {"top_k": 12000, "min_p": 1e-5},
+    {"top_k": 30000},
 ]
 VOCABULARIES = [32000, 50257, 129280, 151936, 262144]
 
@@ -72,6 +82,28 @@ def test_kept_set_at_real_vocabularies(device, dtype, vocab):
         # The reference's sorts are slow on the CPU, so each filter gets a different two rows there.
         rows = logits if device == "cuda" else logits[(index + vocab) % 8 :: 8]
         check_kept_set(rows, ties=TIES[index % 3], **options)
+
+
+@pytest.mark.parametrize("ties", TIES)
+@pytest.mark.parametrize("options", LARGE_K_FILTERS)
+def test_a_large_top_k(device, dtype, options, ties):
+    logits = hard_rows(20011, dtype, device)[: None if device == "cuda" else 2]
+    check_kept_set(logits, ties=ties, **options)
+    check_with_gradient(logits[:1], likely_targets(logits[:1]), ties=ties, **options)
+
+
+@pytest.mark.parametrize("ties", TIES)
+@pytest.mark.parametrize(
+    "options", [{"top_k": 50}, {"top_k": 50, "top_p": 0.95}, {"top_k": 700}, {"top_k": 7000}]
+)
+def test_a_mask_that_allows_about_k_tokens_or_fewer(device, dtype, options, ties):
+    vocab = 20011 if device == "cuda" else 7500
+    masks = torch.tensor([-math.inf, torch.finfo(dtype).min, -1e4, -30.0], device=device).view(4, 1, 1)
+    shares = torch.tensor([0.4, 1.0], device=device).view(2, 1) * options["top_k"] / vocab
+    allowed = uniform(4, 2, vocab, device=device) < shares
+    logits = normal(4, 2, vocab, device=device, std=3).where(allowed, masks).flatten(0, 1).to(dtype)
+    check_kept_set(logits, ties=ties, **options)
+    check_with_gradient(logits, logits.argmax(-1), ties=ties, **options)
 
 
 @pytest.mark.parametrize("order", ["top_k_first", "joint"])

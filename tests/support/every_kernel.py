@@ -64,6 +64,7 @@ def log_probs(device):
         {"top_k": 50, "top_p": 0.9},
         {"top_p": 0.9},
         {"top_k": 700},
+        {"top_k": 7000, "top_p": 0.9},
         {"top_k": 50, "top_p": 0.9, "order": "joint"},
     )
     for dtype, options in itertools.product(DTYPES, filters):

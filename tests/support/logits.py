@@ -17,7 +17,7 @@ ERROR = {"relative": 2e-6, "absolute": 1e-5}
 
 
 def hard_rows(vocab, dtype, device):
-    """[20, vocab], each row hard in its own way."""
+    """[22, vocab], each row hard in its own way."""
     limits = torch.finfo(dtype)
     noise, chance = normal(vocab, device=device), uniform(vocab, device=device)
     index = torch.arange(vocab, device=device)
@@ -39,9 +39,12 @@ def hard_rows(vocab, dtype, device):
         torch.where(index == vocab - 1, 40.0, noise),
         index * (8 / vocab),  # Rising, so the running maximum never settles.
         torch.where(chance < 20 / vocab, noise, -1e4 + 300 * noise),  # Masked by a large constant.
-        (noise * 100).clamp(max=254),  # Just inside the range that a bf16 histogram resolves.
-        torch.where(chance < 0.3, noise * 1e-9, noise),  # Tiny values among ordinary ones.
+        # Just inside the range that a bf16 histogram resolves.
+        (noise * 2**23).clamp(limits.min, min(2**24 - 2**17, limits.max)),
+        torch.where(chance < 0.3, noise * 1e-13, noise),  # Tiny values among ordinary ones.
         -torch.exp2(-40 * chance).where(index > 0, 0.0),  # Log-probabilities, crowding towards 0.
+        3 * (noise - noise.max()),
+        torch.where(index == vocab // 2, 300.0, 3 * noise),
     ]
     return torch.stack(rows).to(dtype)
 

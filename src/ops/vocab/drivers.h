@@ -50,16 +50,6 @@ MOESAIC_HOST_DEVICE void run_row_pass(Worker& worker, const LogProbsProblem& pro
   worker.on_leader([&] { worker.selection.absorb(problem, pass, worker.words); });
 }
 
-// Few targets lie on a split threshold, so the order of ties is looked up only for those.
-template <class Worker>
-MOESAIC_HOST_DEVICE void finish_on_one_rank(Worker& worker, const LogProbsProblem& problem, int64_t token) {
-  const uint32_t ties_before = worker.selection.needs_ties_before() ? worker.count_ties_before() : 0;
-  worker.on_leader([&] {
-    worker.selection.ties_before = ties_before;
-    worker.selection.finish(problem, token, 0);
-  });
-}
-
 MOESAIC_HOST_DEVICE void store_key(void* keys, KeyFormat format, int slot, uint32_t key) {
   if (format.bits() == 32) {
     static_cast<uint32_t*>(keys)[slot] = key;
@@ -80,6 +70,29 @@ MOESAIC_HOST_DEVICE ColumnRange columns_before(const Vocabulary& vocabulary, int
   };
   return vocabulary.prefers_high_ids() ? ColumnRange{column(target + 1), vocabulary.columns}
                                        : ColumnRange{0, column(target)};
+}
+
+// Selection::ties_before on one rank, or a bound on it that decides the target's fate alike. Where nearly the
+// whole row is tied, the target's column decides it, and the row need not be read again.
+template <class Worker>
+MOESAIC_HOST_DEVICE uint32_t ties_before_or_bound(Worker& worker, const Vocabulary& vocabulary) {
+  const auto& selection = worker.selection;
+  const ColumnRange range = columns_before(vocabulary, selection.target);
+  const int columns = range.end - range.begin;
+  const int untied = vocabulary.columns - static_cast<int>(selection.own_ties);
+  const auto kept = static_cast<int>(selection.ties_kept);
+  return columns < kept || columns - untied >= kept ? columns : worker.count_ties_before();
+}
+
+// Few targets lie on a split threshold, so the order of ties is looked up only for those.
+template <class Worker>
+MOESAIC_HOST_DEVICE void finish_on_one_rank(Worker& worker, const LogProbsProblem& problem, int64_t token) {
+  const uint32_t ties_before =
+      worker.selection.needs_ties_before() ? ties_before_or_bound(worker, problem.vocabulary) : 0;
+  worker.on_leader([&] {
+    worker.selection.ties_before = ties_before;
+    worker.selection.finish(problem, token, 0);
+  });
 }
 
 // The replayed ids of a token as a list of keys. Ids in other shards count 0 times.

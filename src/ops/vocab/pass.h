@@ -7,6 +7,8 @@
 // That is what makes threads, blocks and ranks agree to the bit.
 #pragma once
 
+#include <cfloat>
+
 #include "core/formats.h"
 
 namespace moesaic {
@@ -52,6 +54,10 @@ MOESAIC_HOST_DEVICE uint64_t to_mass(float relative) {
 struct Tempering {
   float top;
   float rate;
+
+  static MOESAIC_HOST_DEVICE float rate_of(double temperature) {
+    return smaller(kLog2E / static_cast<float>(temperature), FLT_MAX);
+  }
 
   // Bounded, so that a masked logit has 0 times a finite exponent in the entropy.
   template <class F>

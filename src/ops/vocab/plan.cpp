@@ -30,7 +30,8 @@ LogProbsPlan plan_log_probs(const Vocabulary& vocabulary, const gpu::DeviceInfo&
     return {false, 1, LogProbsPlan::kThreads};
   const int cluster = cluster_for(vocabulary, device);
   // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
-  const bool alone = vocabulary.tokens * cluster <= device.multiprocessors;
+  const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
+                     device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;
   return {true, cluster, alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
 }
 

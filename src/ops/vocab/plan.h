@@ -28,6 +28,7 @@ CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary);
 struct LogProbsPlan {
   static constexpr int kThreads = 512;
   static constexpr int kMaxCluster = 8;
+  static constexpr int kHistogramBins = 16384;
 
   bool histogram;  // whether the kernel that counts each bfloat16 value runs
   int cluster;     // blocks to a row

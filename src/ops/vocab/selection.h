@@ -27,6 +27,13 @@ MOESAIC_HOST_DEVICE Status check_settings(double temperature, double top_p, doub
   return min_p >= 0 ? Status::Live : Status::BadMinP;
 }
 
+struct TokenSettings {
+  double top_k = 0;
+  double top_p = 1;
+  double min_p = 0;
+  double temperature = 1;
+};
+
 // `Exp::exp2` must round as the back end's passes do, since masses from both are added together.
 template <class Exp>
 struct Selection {
@@ -48,7 +55,7 @@ struct Selection {
   float threshold;
   uint32_t ties_kept;
   uint32_t ties_before;  // logits equal to the target's that are preferred to it
-  uint32_t own_ties;     // logits on the threshold in this rank's shard
+  uint32_t own_ties;     // logits on the threshold; a stage narrows it to those in this rank's shard
 
   uint32_t prefix;  // the digits so far
   uint64_t goal;    // how much is still to be kept, from keys with that prefix
@@ -61,15 +68,21 @@ struct Selection {
   MassSums full;
 
   MOESAIC_HOST_DEVICE void begin(const LogProbsProblem& problem, int64_t token) {
+    begin(problem, problem.vocabulary.targets.index(token),
+          {problem.top_k.at(token), problem.top_p.at(token), problem.min_p.at(token),
+           problem.temperature.at(token)});
+  }
+  MOESAIC_HOST_DEVICE void begin(const LogProbsProblem& problem, int64_t target_id,
+                                 const TokenSettings& settings) {
     const Vocabulary& vocabulary = problem.vocabulary;
-    *this = {.target = vocabulary.targets.index(token),
-             .top_p = problem.top_p.at(token),
-             .min_p = problem.min_p.at(token),
-             .temperature = problem.temperature.at(token),
+    *this = {.target = target_id,
+             .top_p = settings.top_p,
+             .min_p = settings.min_p,
+             .temperature = settings.temperature,
              .ties = vocabulary.ties,
              .format = vocabulary.format,
              .threshold = -kInfinity};
-    const double k = problem.top_k.at(token);
+    const double k = settings.top_k;
     top_k = k >= 1 && k < kMaxVocabulary ? static_cast<int>(k) : 0;
     status = check_settings(temperature, top_p, min_p);
     if (target < 0 || target >= vocabulary.size) status = Status::BadTarget;
@@ -79,7 +92,7 @@ struct Selection {
       top_k = vocabulary.replays ? 0 : 1;
     }
     joint = problem.order == FilterOrder::Joint && top_k > 0 && has_top_p();
-    tempering.rate = smaller(kLog2E / static_cast<float>(temperature), FLT_MAX);
+    tempering.rate = Tempering::rate_of(temperature);
   }
 
   MOESAIC_HOST_DEVICE bool is_live() const { return status == Status::Live; }
@@ -105,6 +118,7 @@ struct Selection {
   // `count` logits equal `logit`, and `wanted` of them complete the top k.
   MOESAIC_HOST_DEVICE void set_top_k_threshold(float logit, uint32_t count, uint32_t wanted) {
     threshold = logit;
+    own_ties = count;
     ties_kept = ties == FilterTies::Lowest ? wanted : count;
     split = ties_kept < count;
     outside = 0 - (count - ties_kept) * mass_of(logit);
@@ -121,6 +135,7 @@ struct Selection {
                                                uint64_t wanted) {
     const uint64_t each = larger<uint64_t>(mass_of(logit), 1);  // 0 only if a message was garbled
     threshold = logit;
+    own_ties = count;
     ties_kept = ties == FilterTies::All ? count : static_cast<uint32_t>((wanted + each - 1) / each);
     split = ties_kept < count;
     kept.mass = mass_above + ties_kept * each;

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from ..workload import Backward, Function, Inputs, Outputs, Workload, bytes_in
 from ._shards import record_collectives, replay_rank
 
 _LOGIT_SPREAD = 3.0
+_ALLOWED_BY_GRAMMAR = 20
+
+Rows = Literal["", "masked", "max 0", "max 300", "equal"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class LogProbs(Workload):
     top_p: float = 1.0
     dtype: torch.dtype = torch.bfloat16
     entropy: bool = False
+    rows: Rows = ""
     checked_rows = 16
     differentiable = ("logits",)
 
@@ -32,9 +37,10 @@ class LogProbs(Workload):
     def shape(self) -> str:
         details = (
             f"{self.tokens}x{self.vocabulary}",
-            "fp32" if self.dtype == torch.float32 else "",
+            {torch.float32: "fp32", torch.float16: "fp16"}.get(self.dtype),
             f"k{self.top_k}" if self.top_k else "",
             f"p{self.top_p}" if self.top_p < 1 else "",
+            self.rows,
         )
         return " ".join(filter(None, details))
 
@@ -42,6 +48,7 @@ class LogProbs(Workload):
         logits = torch.empty(self.tokens, self.vocabulary, dtype=self.dtype).normal_(std=_LOGIT_SPREAD)
         # The best of a 32nd of the row ranks about 32nd: mostly inside the kept set, sometimes outside.
         targets = logits[:, : self.vocabulary // 32].argmax(-1)
+        logits = _as_kind(logits, targets, self.rows)
         return {"logits": logits, "targets": targets, "top_k": self.top_k, "top_p": self.top_p}
 
     def pytorch(self) -> Function:
@@ -81,6 +88,19 @@ class OneRank(Workload):
         self.whole.check(inputs["whole"], outputs)
 
 
+def _as_kind(logits: Tensor, targets: Tensor, rows: Rows) -> Tensor:
+    """Normal logits, made into another kind of row."""
+    if rows == "masked":
+        allowed = torch.randint(logits.shape[-1], (len(logits), _ALLOWED_BY_GRAMMAR))
+        allowed[:, 0] = targets
+        return torch.full_like(logits, -torch.inf).scatter_(-1, allowed, logits.gather(-1, allowed))
+    if rows == "max 0":
+        return logits.sub_(logits.amax(-1, keepdim=True))
+    if rows == "max 300":
+        return logits.scatter_(-1, targets[:, None], 300.0)
+    return logits.zero_() if rows == "equal" else logits
+
+
 def log_probs_by_sort(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """As trainers compute it: top-k by a threshold, top-p by sorting the row."""
     return _at_targets(_filtered_log_softmax(logits, top_k, top_p), targets)
@@ -115,6 +135,17 @@ def _filters(plain: LogProbs) -> tuple[LogProbs, LogProbs, LogProbs, LogProbs]:
     return plain, top_k, replace(plain, top_p=0.9), replace(top_k, top_p=0.9)
 
 
+def _hard_rows() -> Iterator[LogProbs]:
+    """Inputs that are hard on a search for the kept set, each after an ordinary one to compare it with."""
+    sampled = LogProbs(2048, top_k=50, top_p=0.95)
+    for dtype in (torch.float32, torch.float16):
+        yield from (replace(sampled, dtype=dtype), replace(sampled, dtype=dtype, rows="masked"))
+    for top_k in (6000, 7000):
+        yield LogProbs(2048, top_k=top_k, dtype=torch.float32)
+    kinds: tuple[Rows, ...] = ("", "max 0", "max 300", "equal")
+    yield from (replace(sampled, rows=rows) for rows in kinds)
+
+
 def cuda_cases() -> Iterator[Case]:
     plain, top_k, top_p, both = _filters(LogProbs(4096))
     yield from map(Case, (plain, top_k, top_p, both))
@@ -130,6 +161,7 @@ def cuda_cases() -> Iterator[Case]:
     for vocabulary in (32000, 50257, 129280, 262144):
         for workload in (plain, top_p):
             yield Case(replace(workload, vocabulary=vocabulary))
+    yield from map(Case, _hard_rows())
 
 
 def cpu_cases() -> Iterator[Case]:

@@ -1,5 +1,5 @@
 // Two candidate filters. Each lists in shared memory the keys of a row that lie near the threshold of its
-// kept set. Both do the Max pass on the way, and return whether the list holds the threshold.
+// kept set. Both do the Max pass on the way, and return what the list holds.
 #pragma once
 
 #include "ops/vocab/cuda/worker_memory.cuh"
@@ -8,27 +8,38 @@ namespace moesaic::gpu {
 
 inline constexpr int kThreadRun = 128;  // see ThreadTopFilter::kTags
 
+// The least logit that a list of the top k needs. Those under it have no mass and no gradient, and none of
+// them can be a kept target, so it makes no difference whether top-k keeps them. This leaves out the masked
+// logits of a row that allows fewer than k. A shard cannot tell where the target lies, and leaves out only
+// -inf.
+__device__ __forceinline__ float least_relevant_logit() {
+  const Vocabulary& vocabulary = token_state().problem.vocabulary;
+  const DeviceSelection& selection = token_state().selection;
+  if (vocabulary.columns < vocabulary.size) return -FLT_MAX;
+  const float weightless = selection.tempering.top + kWeightlessExponent / selection.tempering.rate;
+  const float target = selection.target_logit > -kInfinity ? selection.target_logit : kInfinity;
+  return fmaxf(fminf(weightless, target), -FLT_MAX);
+}
+
 // For a top-k of at most half the block's threads, in one read. Each thread keeps the largest logits of its
 // best few vectors, its peaks. The k-th best of the threads' peaks is a bound that k logits reach, and only
-// the vectors that reach it are read again. The second half of the list gets the keys' columns.
+// the vectors that reach it are read again. The list gets the keys' columns.
 template <class T, int kListCapacity>
 class ThreadTopFilter : BlockSteps {
  public:
-  static constexpr int kCapacity = kListCapacity / 2;
-
-  __device__ __forceinline__ bool list() {
+  __device__ __forceinline__ Listed list() {
     const float top = block_top(find_peaks());
     on_leader([&] {
       selection_.set_max(top, selection_.format.value(target_.key()));
       state_.listed = 0;
     });
-    if (!selection_.is_live()) return false;
+    if (!selection_.is_live()) return Listed::Nothing;
     find_bound();
     // If even a thread's last peak reaches the bound, vectors that it did not keep may reach it too. Its warp
     // then reads all that thread's vectors again.
     const bool overflowed = peaks_[kPeaks - 1] >= bound_;
-    // Rows of equal or masked logits end here, before they are read again for nothing.
-    if (__syncthreads_count(overflowed) > blockDim.x / 4) return false;
+    // Rows of equal logits end here, before they are read again for nothing.
+    if (__syncthreads_count(overflowed) > blockDim.x / 4) return Listed::Nothing;
     Vector128 vectors[kPeaks - 1] = {};
 #pragma unroll
     for (int j = 0; j < kPeaks - 1; ++j) {
@@ -45,8 +56,8 @@ class ThreadTopFilter : BlockSteps {
     }
     row_.for_each_leftover(
         [&](int column) { append(to_float(row_.row[column]), KeyFormat::of(row_.row[column]), column); });
-    on_leader([&] { state_.knows_columns = state_.listed <= kCapacity; });
-    return state_.knows_columns;
+    on_leader([&] { state_.knows_columns = state_.listed <= kListCapacity; });
+    return state_.knows_columns ? Listed::KeptSet : Listed::Nothing;
   }
 
  private:
@@ -82,7 +93,8 @@ class ThreadTopFilter : BlockSteps {
     const int k = selection_.top_k;
     for (uint32_t bit = 1U << 31; bit >= kTags; bit /= 2)
       bound_ |= __syncthreads_count(peaks_[0] >= (bound_ | bit)) >= k ? bit : 0;
-    bound_ = max(bound_, kTags);  // so that a peak that was never set, which is 0, does not reach it
+    // This is above 0, so a peak that was never set does not reach the bound.
+    bound_ = max(bound_, ordered_key(least_relevant_logit()) & ~(kTags - 1));
   }
 
   __device__ __forceinline__ void append(const Vector128& loaded, int index) const {
@@ -93,9 +105,9 @@ class ThreadTopFilter : BlockSteps {
   __device__ __forceinline__ void append(float logit, uint32_t key, int column) const {
     if (ordered_key(logit) < bound_) return;
     const int slot = atomicAdd(&state_.listed, 1U);
-    if (slot >= kCapacity) return;
-    memory_.list[slot] = key;
-    memory_.list[kCapacity + slot] = column;
+    if (slot >= kListCapacity) return;
+    memory_.keys[slot] = key;
+    memory_.counts_or_columns[slot] = column;
   }
 
   TokenState& state_ = token_state();
@@ -107,44 +119,121 @@ class ThreadTopFilter : BlockSteps {
   uint32_t bound_ = 0;
 };
 
-// For any filter, in two reads. The first fills a coarse histogram, which tells roughly where the threshold
-// lies.
+// For any filter, in two reads. The first fills a coarse histogram, which tells roughly where the thresholds
+// lie. The second lists the top k if they fit. Otherwise it lists a window of bins round each threshold, and
+// sums the masses outside them.
 template <class T, int kListCapacity>
 class HistogramFilter : BlockSteps {
  public:
   using Memory = WorkerMemory<kListCapacity>;
 
-  __device__ __forceinline__ bool list() {
+  // The first read. Returns what the second should list.
+  __device__ __forceinline__ Listed survey() {
     const CoarseScale scale = fill_coarse_histogram();
-    if (!selection_.is_live()) return false;
+    if (!selection_.is_live()) return Listed::Nothing;
     if (selection_.top_k > 0) {
       find_top_k_bin();
-      return list_bins<false>(scale);
+      // A crowded last bin may yet fit, since repeated and masked logits take no room.
+      if (windows_.before_cut <= kListCapacity / 2 || count_through_cut() <= kListCapacity)
+        return Listed::KeptSet;
     }
-    find_top_p_bins(scale);
-    return list_bins<true>(scale);
+    if (selection_.has_top_p()) find_top_p_bins(scale);
+    return Listed::Thresholds;
+  }
+
+  // The second read is one of these two. It starts with what the first left in L2.
+  __device__ __forceinline__ Listed list_top_k() {
+    const CoarseScale scale = windows_.scale;
+    const int cut = windows_.cut;
+    const float least = least_relevant_logit();
+    Appender appender;
+    row_.reversed().for_each([&](float logit, uint32_t key) {
+      if (scale.bin(logit) <= cut && logit >= least) appender.add(key);
+    });
+    return appender.finish() ? Listed::KeptSet : Listed::Nothing;
+  }
+
+  __device__ __forceinline__ Listed list_windows() {
+    const CoarseScale scale = windows_.scale;
+    const int cut = windows_.cut;
+    const int first = selection_.has_top_p() ? min(windows_.first, cut) : cut;
+    const int last = selection_.has_top_p() ? min(windows_.last, cut) : cut;
+    const bool has_cut = cut < kCoarseBins;
+    // Most logits lie past the windows, and their position shows it in fewer steps than their bin.
+    const int farthest = has_cut ? cut : last;
+    const float reach = farthest == CoarseScale::kLast ? kInfinity : farthest + 0.5F;
+    const Tempering tempering = selection_.tempering;
+    uint64_t total = 0;
+    uint64_t above = 0;
+    uint64_t inside = 0;
+    uint64_t between = 0;
+    Appender appender;
+    row_.reversed().for_each([&](float logit, uint32_t key) {
+      const uint64_t mass = to_mass(Math<float>::exp2(tempering.exponent(logit)));
+      total += mass;
+      if (scale.position(logit) > reach) return;
+      const int bin = scale.bin(logit);
+      if (bin < first) {
+        above += mass;
+      } else if (bin <= last || bin == cut) {
+        inside += bin <= last ? mass : 0;
+        appender.add(key);
+      } else if (bin < cut) {
+        between += mass;
+      }
+    });
+    if (!appender.finish()) return Listed::Nothing;
+    uint32_t listed_before_cut = 0;
+    for (int bin = first + threadIdx.x; bin <= last && bin < cut; bin += blockDim.x)
+      listed_before_cut += memory_.coarse[bin];
+    listed_before_cut = reduce_block(listed_before_cut, Sum{});
+    between = reduce_block(has_cut ? between : total - above - inside, Sum{});
+    above = reduce_block(above, Sum{});
+    inside = reduce_block(inside, Sum{});
+    on_leader([&] {
+      windows_.unlisted = windows_.before_cut - listed_before_cut;
+      windows_.mass_above = above;
+      windows_.mass_inside = inside;
+      windows_.mass_between = between;
+    });
+    return Listed::Thresholds;
   }
 
  private:
-  // Linear in the tempered logit, with 32 bins to a factor of 2, centred on a first guess of the row's top.
-  struct CoarseScale {
-    static constexpr float kBinsPerBit = 32;
-    static constexpr int kLast = Memory::kCoarseBins - 1;
-    float slope;
-    float offset;
-
-    __device__ __forceinline__ float position(float logit) const { return fmaf(logit, slope, offset); }
-    __device__ __forceinline__ int bin(float logit) const {
-      return __float_as_int(fminf(fmaxf(position(logit), 0), kLast) + 0x1p23F) & kLast;
+  // A thread's way into the list. Equal keys in succession become one entry, so that ties do not overflow it.
+  class Appender {
+   public:
+    __device__ __forceinline__ void add(uint32_t key) {
+      if (key != run_.key) flush();
+      run_ = {key, run_.count + 1};
     }
+    // Called by the whole block. Returns whether everything fitted.
+    __device__ __forceinline__ bool finish() {
+      flush();
+      __syncthreads();
+      return token_state().listed <= kListCapacity;
+    }
+
+   private:
+    __device__ __forceinline__ void flush() {
+      if (run_.count == 0) return;
+      const int slot = atomicAdd(&token_state().listed, 1U);
+      if (slot < kListCapacity) {
+        block_memory<Memory>().keys[slot] = run_.key;
+        block_memory<Memory>().counts_or_columns[slot] = run_.count;
+      }
+      run_.count = 0;
+    }
+
+    KeyCount run_{};
   };
 
   __device__ __forceinline__ CoarseScale fill_coarse_histogram() {
     float top = threadIdx.x < row_.columns ? to_float(row_.row[threadIdx.x]) : -kInfinity;
-    for_each(Memory::kCoarseBins / 4, [&](int i) { reinterpret_cast<uint4*>(memory_.coarse)[i] = {}; });
+    for_each(kCoarseBins / 4, [&](int i) { reinterpret_cast<uint4*>(memory_.coarse)[i] = {}; });
     const float guess = block_top(top);
     const float slope = -fminf(selection_.tempering.rate, 1e6F) * CoarseScale::kBinsPerBit;
-    const CoarseScale scale{slope, Memory::kCoarseBins / 2 - (fabsf(guess) < 1e20F ? guess * slope : 0)};
+    const CoarseScale scale{slope, kCoarseBins / 2 - (fabsf(guess) < 1e20F ? guess * slope : 0)};
     uint32_t* coarse = memory_.coarse;
     row_.for_each([&](float logit, uint32_t) {
       top = MaxKeepingNaN{}(top, logit);
@@ -154,8 +243,7 @@ class HistogramFilter : BlockSteps {
     on_leader([&] {
       selection_.set_max(top, selection_.format.value(target_.key()));
       state_.listed = 0;
-      state_.first_bin = selection_.top_k > 0 ? 0 : CoarseScale::kLast;
-      state_.last_bin = selection_.top_k > 0 ? CoarseScale::kLast : 0;
+      windows_ = {.scale = scale, .first = CoarseScale::kLast, .last = 0, .cut = kCoarseBins};
     });
     return scale;
   }
@@ -163,7 +251,7 @@ class HistogramFilter : BlockSteps {
   // Calls `visit(bin, sum before it, sum through it, total)` for this thread's run of coarse bins.
   template <class Amount, class Visit>
   __device__ __forceinline__ void scan_coarse(const Amount& amount, const Visit& visit) {
-    const int run = Memory::kCoarseBins / blockDim.x;
+    const int run = kCoarseBins / blockDim.x;
     decltype(amount(0)) own = 0;
     for (int bin = threadIdx.x * run; bin < (threadIdx.x + 1) * run; ++bin) own += amount(bin);
     auto [before, total] = block_exclusive_sum(own);
@@ -176,64 +264,35 @@ class HistogramFilter : BlockSteps {
   }
 
   __device__ __forceinline__ void find_top_k_bin() {
-    const uint32_t k = selection_.top_k;
+    const uint32_t k = min(selection_.top_k, row_.columns);
     scan_coarse([&](int bin) { return memory_.coarse[bin]; },
                 [&](int bin, uint32_t before, uint32_t through, uint32_t) {
-                  if (before < k && through >= k) state_.last_bin = bin;
+                  if (before >= k || through < k) return;
+                  windows_.cut = bin;
+                  windows_.before_cut = before;
                 });
   }
+  __device__ __forceinline__ uint32_t count_through_cut() const {
+    return windows_.before_cut + memory_.coarse[windows_.cut];
+  }
 
-  // A bin's mass is known to 1.1%, which moves the share above a bin by at most 2.2% of p (1 - p).
+  // A bin's mass is known to 1.1%, which moves the share above a bin by at most 2.2% of p (1 - p). Top-k may
+  // also drop any part of its last bin.
   __device__ __forceinline__ void find_top_p_bins(CoarseScale scale) {
     const float top = scale.position(selection_.tempering.top);
     const auto p = static_cast<float>(selection_.top_p);
     const float margin = 0.025F * p * (1 - p) + 2e-6F;
+    const int cut = selection_.joint ? kCoarseBins : windows_.cut;
     const auto estimate = [&](int bin) {
       const float each = Math<float>::exp2(fminf((top - bin) * (1 / CoarseScale::kBinsPerBit), 1));
-      return memory_.coarse[bin] * each + (bin == 0 && top < 0 ? 1 : 0);
+      return bin > cut ? 0 : memory_.coarse[bin] * each + (bin == 0 && top < 0 ? 1 : 0);
     };
+    const float droppable = cut < kCoarseBins ? estimate(cut) : 0;
     scan_coarse(estimate, [&](int bin, float before, float through, float total) {
-      if (through < (p - margin) * total || before > (p + margin) * total) return;
-      atomicMin(&state_.first_bin, bin);
-      atomicMax(&state_.last_bin, bin);
+      if (through < (p - margin) * (total - droppable) || before > (p + margin) * total) return;
+      atomicMin(&windows_.first, bin);
+      atomicMax(&windows_.last, bin);
     });
-  }
-
-  // With kMasses, also tells the search how much mass lies above and outside the list.
-  template <bool kMasses>
-  __device__ __forceinline__ bool list_bins(CoarseScale scale) {
-    const int first = state_.first_bin;
-    const int last = state_.last_bin;
-    const Tempering tempering = selection_.tempering;
-    uint64_t above = 0;
-    uint64_t total = 0;
-    uint64_t near = 0;
-    // The second read starts with what the first left in L2.
-    row_.reversed().for_each([&](float logit, uint32_t key) {
-      const int bin = scale.bin(logit);
-      const uint64_t mass = kMasses ? to_mass(Math<float>::exp2(tempering.exponent(logit))) : 0;
-      total += mass;
-      if (bin > last) return;
-      if (kMasses && bin < first) {
-        above += mass;
-        return;
-      }
-      near += mass;
-      const int slot = atomicAdd(&state_.listed, 1U);
-      if (slot < kListCapacity) memory_.list[slot] = key;
-    });
-    __syncthreads();
-    if (!kMasses || state_.listed > kListCapacity) return state_.listed <= kListCapacity;
-    above = reduce_block(above, Sum{});
-    total = reduce_block(total, Sum{});
-    near = reduce_block(near, Sum{});
-    const uint64_t goal = selection_.top_p_goal(total);
-    if (goal <= above || goal > above + near) return false;
-    on_leader([&] {
-      selection_.above = above;
-      selection_.outside = total - near;
-    });
-    return true;
   }
 
   TokenState& state_ = token_state();
@@ -241,6 +300,7 @@ class HistogramFilter : BlockSteps {
   const RowStream<T> row_ = token_row<T>();
   const TargetLogit<T> target_{row_};
   Memory& memory_ = block_memory<Memory>();
+  Windows& windows_ = state_.windows;
 };
 
 }  // namespace moesaic::gpu

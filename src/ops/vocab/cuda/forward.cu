@@ -18,7 +18,7 @@ using namespace gpu;
 
 constexpr int kThreads = LogProbsPlan::kThreads;
 static_assert(kThreads % kThreadRun == 0);
-constexpr int kListCapacity = 6144;  // fills what the value histogram takes anyway
+constexpr int kListCapacity = 6144;  // within what the value histogram takes anyway
 
 using Memory = WorkerMemory<kListCapacity>;
 union EitherMemory {
@@ -53,21 +53,22 @@ __global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
   const int part = blockIdx.x % parts;
   ValueHistogram<kBlockThreads> histogram(problem, selection, block_memory<HistogramMemory>());
   histogram.clear();
+  if (parts > 1) cluster_arrive();
   if (threadIdx.x == 0) prefetch_to_l2(vocabulary.targets.rows.at(token));
   pdl_trigger_and_wait();
 
   const int64_t target = vocabulary.targets.index(token);
   const RowStream<BFloat16> row(vocabulary.logits.at<BFloat16>(token),
                                 target == problem.ignore_index ? 0 : vocabulary.columns);
+  if (parts == 1) row.prefetch_start();
   const bool leads = part == 0 && threadIdx.x == kBlockThreads - 1;  // the last thread has the fewest vectors
   const BFloat16 target_logit = leads && target >= 0 && target < row.columns ? row.row[target] : BFloat16{};
   __syncthreads();
   if (leads) selection.begin(problem, token);
-  float top = histogram.count(row, part, parts);
-  top = block_top(top);
-  if (parts > 1) top = histogram.merge_cluster(top, part, parts);
+  histogram.merge(histogram.count(row, part, parts), part, parts);
   if (part != 0) return;
-  if (leads && selection.is_live()) selection.set_max(top, to_float(target_logit));
+  if (leads && selection.is_live()) selection.set_max(histogram.top(), to_float(target_logit));
+  histogram.find_occupied_groups();
   __syncthreads();
 
   const bool settled = !selection.is_live() || histogram.select(token_state().words);

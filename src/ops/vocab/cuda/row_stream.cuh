@@ -21,6 +21,16 @@ __device__ __forceinline__ uint32_t max_packed(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Multiplying by 1 and adding 0 turns -0 into 0 in both halves of a word, and changes no other number.
+template <class T>
+__device__ __forceinline__ uint32_t without_negative_zeros(uint32_t pair) {
+  if constexpr (std::is_same_v<T, BFloat16>)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3f803f80U), "r"(0U));
+  if constexpr (std::is_same_v<T, Half>)
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3c003c00U), "r"(0U));
+  return pair;
+}
+
 template <class T>
 struct RowStream {
   static constexpr int kWidth = 16 / sizeof(T);
@@ -117,12 +127,8 @@ struct RowStream {
   }
   static __device__ __forceinline__ uint32_t key_in(const Vector128& loaded, int i) {
     if constexpr (sizeof(T) == 4) return KeyFormat::of(loaded[i]);
-    // KeyFormat::of_short for a pair. Multiplying by 1 and adding 0 turns -0 into 0.
-    uint32_t pair = loaded.words[i / 2];
-    if constexpr (std::is_same_v<T, BFloat16>)
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3f803f80U), "r"(0U));
-    if constexpr (std::is_same_v<T, Half>)
-      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3c003c00U), "r"(0U));
+    // KeyFormat::of_short for a pair.
+    uint32_t pair = without_negative_zeros<T>(loaded.words[i / 2]);
     uint32_t signs;
     asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(signs) : "r"(pair));
     pair ^= signs | 0x80008000U;
@@ -130,9 +136,25 @@ struct RowStream {
   }
 };
 
+// A float's key, with every NaN the largest.
+__device__ __forceinline__ uint32_t key_keeping_nan(float value) {
+  return value != value ? ~0U : ordered_key(value);
+}
+
 // The block's largest value, or NaN if any is NaN.
 __device__ __forceinline__ float block_top(float value) {
-  return key_value(reduce_block(value != value ? ~0U : ordered_key(value), Max{}));
+  return key_value(reduce_block(key_keeping_nan(value), Max{}));
+}
+
+// Every lane gets the warp's sum. The hardware adds 32-bit values in one step, so a mass goes in three
+// pieces.
+__device__ __forceinline__ uint32_t warp_sum(uint32_t value) { return reduce_lanes(value, Sum{}); }
+__device__ __forceinline__ uint64_t warp_sum(uint64_t value) {
+  uint64_t sum = 0;
+#pragma unroll
+  for (int shift = 0; shift < 64; shift += 24)
+    sum += uint64_t{warp_sum(static_cast<uint32_t>(value >> shift) & 0xffffffU)} << shift;
+  return sum;
 }
 
 }  // namespace moesaic::gpu

@@ -13,7 +13,8 @@ using namespace gpu;
 // Shards are narrow, so small blocks, many at a time, hide the serial steps between passes.
 constexpr int kThreads = 128;
 static_assert(kThreads % kThreadRun == 0);
-constexpr int kListCapacity = 1024;
+constexpr int kListCapacity = 512;
+static_assert(kMaxGatheredKeys <= kListCapacity / 2, "a shard's best keys must be listed as Listed::KeptSet");
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8) stage_kernel(const __grid_constant__ StageProblem problem) {

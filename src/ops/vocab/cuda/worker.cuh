@@ -1,7 +1,7 @@
 // A block as the Worker of drivers.h. It serves every dtype and magnitude.
 // A radix pass over the row for each digit would read it many times. So a candidate filter first lists the
-// logits near the threshold in shared memory, and the threshold is found in that list: by bisection if it is
-// short, and otherwise by radix passes. Those go over the whole row only if the list overflows or misses the
+// logits near the thresholds in shared memory, and they are found in that list: by bisection if it is short,
+// and otherwise by radix passes. Those go over the whole row only if the list overflows or misses a
 // threshold. All warps have the same role; thread 0 does the serial steps.
 #pragma once
 
@@ -65,10 +65,10 @@ class BlockWorker : public BlockSteps {
     uint32_t ties = 0;
     if (state.knows_columns) {
       const uint32_t key = state.selection.format.key(target);
-      const uint32_t* list = block_memory<Memory>().list;
+      const Memory& memory = block_memory<Memory>();
       for (int i = threadIdx.x; i < state.listed; i += blockDim.x) {
-        const int column = list[ThreadTopFilter<T, kListCapacity>::kCapacity + i];
-        ties += list[i] == key && column >= range.begin && column < range.end;
+        const int column = memory.counts_or_columns[i];
+        ties += memory.keys[i] == key && column >= range.begin && column < range.end;
       }
     } else {
       RowStream<T>(token_row<T>().row + range.begin, range.end - range.begin)
@@ -90,7 +90,7 @@ class BlockWorker : public BlockSteps {
   static __device__ __forceinline__ void list_best(void* best) {
     token_row<T>().prefetch_start();
     const PassPlan plan{kKeyBits, true};
-    if (list_candidates()) {
+    if (list_candidates<false>() == Listed::KeptSet) {
       search_listed(plan);
       write_above_threshold(best, [](const auto& visit) {
         for (int i = threadIdx.x; i < ListedKeys::size(); i += blockDim.x) visit(ListedKeys{}[i]);
@@ -110,7 +110,8 @@ class BlockWorker : public BlockSteps {
   struct ListedKeys {
     static __device__ __forceinline__ int size() { return token_state().listed; }
     __device__ __forceinline__ KeyCount operator[](int i) const {
-      return {block_memory<Memory>().list[i], 1};
+      const Memory& memory = block_memory<Memory>();
+      return {memory.keys[i], token_state().knows_columns ? 1 : memory.counts_or_columns[i]};
     }
   };
 
@@ -146,13 +147,38 @@ class BlockWorker : public BlockSteps {
   static __device__ __forceinline__ Pass search_candidates(const PassPlan& plan) {
     BlockWorker worker;
     const LogProbsProblem& problem = token_state().problem;
-    const bool listed = list_candidates();
+    const Listed listed = list_candidates<true>();
     run_row_pass(worker, problem, {Pass::RowMass});
-    if (!listed) return {Pass::Max};
-    // Under top-k the list holds the whole kept set; under top-p alone, only its threshold.
-    const bool has_total = worker.selection.top_k > 0 && !problem.vocabulary.full_entropy;
+    if (listed == Listed::Nothing) return {Pass::Max};
+    if (listed == Listed::Thresholds) return search_windows(plan);
+    const bool has_total = !problem.vocabulary.full_entropy;
     search_listed({plan.key_bits, true, true, plan.total && has_total});
     return {has_total ? Pass::Total : Pass::TopP};
+  }
+
+  // The search in a list of Listed::Thresholds. Returns the last pass that it stands in for.
+  static __device__ __forceinline__ Pass search_windows(const PassPlan& plan) {
+    TokenState& state = token_state();
+    DeviceSelection& selection = state.selection;
+    const Windows& windows = state.windows;
+    const uint64_t unlisted_mass = windows.mass_above + windows.mass_between;
+    if (selection.top_k > 0) {
+      on_leader([&] { selection.top_k -= windows.unlisted; });
+      search_listed({plan.key_bits, true});
+      scan_keys(ListedKeys{}, {Pass::Total});
+      on_leader([&] { selection.set_total({state.words[0] + unlisted_mass}, {}); });
+    }
+    if (selection.has_top_p()) {
+      const uint64_t goal = selection.top_p_goal(selection.top_k > 0 ? selection.kept.mass
+                                                                     : unlisted_mass + windows.mass_inside);
+      if (goal <= windows.mass_above || goal > windows.mass_above + windows.mass_inside) return {Pass::TopK};
+      on_leader([&] {
+        selection.above = windows.mass_above;
+        selection.outside += unlisted_mass;
+      });
+      search_listed({plan.key_bits, false, true});
+    }
+    return {selection.min_p > 0 || state.problem.with_entropy ? Pass::TopP : Pass::Total};
   }
 
   static __device__ __forceinline__ void run_row_passes_after(Pass done, const PassPlan plan) {
@@ -160,15 +186,24 @@ class BlockWorker : public BlockSteps {
     run_passes(worker, done, plan, [](Pass pass) { scan_row(pass); });
   }
 
-  // Does the Max pass too. Returns whether the list holds the threshold.
-  static __device__ __forceinline__ bool list_candidates() {
+  // Does the Max pass too.
+  template <bool kAllowWindows>
+  static __device__ __forceinline__ Listed list_candidates() {
+    using Small = ThreadTopFilter<T, kListCapacity>;
+    using Any = HistogramFilter<T, kListCapacity>;
     const DeviceSelection& selection = token_state().selection;
-    if (selection.top_k > 0 && selection.top_k <= blockDim.x / 2 && list_with<ThreadTopFilter>()) return true;
-    return selection.is_live() && list_with<HistogramFilter>();
+    const bool small_k = selection.top_k > 0 && selection.top_k <= blockDim.x / 2;
+    if (small_k && read_row<Small, &Small::list>() == Listed::KeptSet) return Listed::KeptSet;
+    const Listed wanted = selection.is_live() ? read_row<Any, &Any::survey>() : Listed::Nothing;
+    if (wanted == Listed::KeptSet) return read_row<Any, &Any::list_top_k>();
+    if (kAllowWindows && wanted == Listed::Thresholds) return read_row<Any, &Any::list_windows>();
+    return Listed::Nothing;
   }
-  template <template <class, int> class CandidateFilter>
-  static __device__ __noinline__ bool list_with() {
-    return CandidateFilter<T, kListCapacity>().list();
+  // Each read is a function of its own, so that none holds registers for another.
+  template <class Filter, Listed (Filter::*kStep)()>
+  static __device__ __noinline__ Listed read_row() {
+    Filter filter;
+    return (filter.*kStep)();
   }
 };
 

@@ -6,6 +6,43 @@
 
 namespace moesaic::gpu {
 
+inline constexpr float kWeightlessExponent = -160;  // its probability is 0 in float32
+
+// What a candidate filter has listed.
+enum class Listed : uint8_t {
+  Nothing,     // of use: the list overflowed, or the row is faulty
+  KeptSet,     // all that top-k keeps
+  Thresholds,  // the logits near the threshold of top-k and near that of top-p
+};
+
+inline constexpr int kCoarseBins = 2048;
+
+// Linear in the tempered logit, with 32 bins to a factor of 2, centred on a first guess of the row's top.
+struct CoarseScale {
+  static constexpr float kBinsPerBit = 32;
+  static constexpr int kLast = kCoarseBins - 1;
+  float slope;
+  float offset;
+
+  __device__ __forceinline__ float position(float logit) const { return fmaf(logit, slope, offset); }
+  __device__ __forceinline__ int bin(float logit) const {
+    return __float_as_int(fminf(fmaxf(position(logit), 0), kLast) + 0x1p23F) & kLast;
+  }
+};
+
+// The coarse bins that HistogramFilter lists, best logits first, and what it sums on the way.
+struct Windows {
+  CoarseScale scale;
+  int first;  // the top-p threshold is expected in bins [first, last]
+  int last;
+  int cut;                // the bin of the top-k threshold, from `last` on; without top-k, past all bins
+  uint32_t before_cut;    // logits in the bins before it
+  uint32_t unlisted;      // those of them that are in no window
+  uint64_t mass_above;    // before `first`
+  uint64_t mass_inside;   // in [first, last]
+  uint64_t mass_between;  // after `last` and before `cut`
+};
+
 // The long steps are not inlined. They find all they need at fixed places in shared memory, because a pointer
 // handed to them would make every access a slow generic one.
 struct alignas(16) TokenState {
@@ -16,20 +53,19 @@ struct alignas(16) TokenState {
   uint32_t listed;     // candidates, counting those that did not fit
   int short_entries;   // what a bisection has left of its list
   uint32_t written;    // keys of the shard's Best message so far
-  bool knows_columns;  // whether the list's second half holds the candidates' columns
-  int first_bin;       // the coarse bins that HistogramFilter lists
-  int last_bin;
+  bool knows_columns;  // whether the list holds the candidates' columns, in place of their counts
+  Windows windows;
 };
 
 template <int kListCapacity>
 struct WorkerMemory {
-  static constexpr int kCoarseBins = 2048;
   union {
     uint32_t coarse[kCoarseBins];
     uint32_t bins[2 * kBinWords][kWarp];  // halves of words, with a column per lane against bank conflicts
     BisectionList bisection;
   };
-  uint32_t list[kListCapacity];
+  uint32_t keys[kListCapacity];
+  uint32_t counts_or_columns[kListCapacity];
 };
 
 using ListlessMemory = WorkerMemory<1>;  // the part that all have in common
