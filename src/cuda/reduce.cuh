@@ -21,7 +21,7 @@ struct Sum {
   }
 };
 
-// On floats it passes over NaN.
+// On floats it ignores NaN.
 struct Max {
   template <class T>
   __device__ T operator()(T a, T b) const {
@@ -62,7 +62,7 @@ __device__ __forceinline__ T reduce_lanes(T value, Op op) {
   }
 }
 
-// The same for a power of two known only at run time.
+// The same for a number of lanes known only at run time, which is rounded up to a power of two.
 template <class T, class Op>
 __device__ __forceinline__ T reduce_lanes(T value, Op op, int lanes) {
 #pragma unroll

@@ -22,7 +22,7 @@ MOESAIC_HOST_DEVICE uint64_t fingerprint_of(Values... values) {
 // Two words of a message that is reduced by maximum carry the fingerprint and its complement, above their own
 // 32 bits. The two maxima are still complements only if all ranks sent the same, and then the lower bits are
 // reduced as if nothing were above them.
-MOESAIC_HOST_DEVICE void sign_max_words(uint64_t* words, uint64_t fingerprint) {
+MOESAIC_HOST_DEVICE void embed_fingerprint(uint64_t* words, uint64_t fingerprint) {
   words[0] |= fingerprint >> 33 << 32;
   words[1] |= ~fingerprint >> 33 << 32;
 }

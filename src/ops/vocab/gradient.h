@@ -17,7 +17,7 @@ struct RowGradient {
     MOESAIC_HOST_DEVICE F at(F logit) const {
       const F log_p = tempering.exponent(logit) - log_sum;
       const F factor = Math<F>::fma(log_p, Math<F>::splat(slope), Math<F>::splat(offset));
-      // Adding 0 turns -0 into 0, so it makes no difference whether a weightless logit counts as kept.
+      // Adding 0 turns -0 into 0, so it makes no difference whether a logit of probability 0 is kept.
       return Math<F>::fma(Math<F>::exp2(log_p), factor, F{});
     }
   };

@@ -129,7 +129,7 @@ uint64_t fingerprint_of_call(const LogProbsProblem& problem, const std::vector<P
 
 Collective collective_after(Pass pass) {
   if (pass.kind == Pass::Done) return Collective::None;
-  if (pass.kind == Pass::Best || pass.kind == Pass::Ties) return Collective::Gather;
+  if (pass.kind == Pass::LocalTopK || pass.kind == Pass::Ties) return Collective::Gather;
   return pass.kind == Pass::Max ? Collective::Max : Collective::Sum;
 }
 

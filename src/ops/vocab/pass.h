@@ -50,10 +50,10 @@ MOESAIC_HOST_DEVICE uint64_t to_mass(float relative) {
 #endif
 }
 
-// Tempered logits in bits, relative to the best.
+// Turns a logit into the base-2 exponent of its probability, relative to the best.
 struct Tempering {
   float top;
-  float rate;
+  float rate;  // log2(e) / temperature
 
   static MOESAIC_HOST_DEVICE float rate_of(double temperature) {
     return smaller(kLog2E / static_cast<float>(temperature), FLT_MAX);
@@ -69,11 +69,11 @@ struct Tempering {
 // The sum of masses, and of masses times minus their exponent, from which the entropy follows.
 struct MassSums {
   uint64_t mass;
-  uint64_t spread;
+  uint64_t entropy_sum;
 
-  MOESAIC_HOST_DEVICE void add(float exponent, float relative, uint64_t count, bool with_spread) {
+  MOESAIC_HOST_DEVICE void add(float exponent, float relative, uint64_t count, bool with_entropy_sum) {
     mass += count * to_mass(relative);
-    if (with_spread) spread += count * to_mass(relative * -exponent);
+    if (with_entropy_sum) entropy_sum += count * to_mass(relative * -exponent);
   }
 };
 
@@ -99,9 +99,9 @@ struct Pass {
     RowMass,  // the mass of the whole row, on which the joint order measures top-p
     TopK,     // one digit of the top-k threshold: counts by digit, among keys with the digits so far
     TopP,  // one digit of the top-p threshold: masses, or counts for the last digit, where a bin is one value
-    Total,  // MassSums of the kept set, then of the whole row
-    Best,   // a shard's k best keys, which stand in for all of the above when k is small
-    Ties,   // how many of a shard's logits lie on the threshold, for the backward pass
+    Total,      // MassSums of the kept set, then of the whole row
+    LocalTopK,  // a shard's k best keys, which stand in for all of the above when k is small
+    Ties,       // how many of a shard's logits lie on the threshold, for the backward pass
     Done,
   };
   Kind kind = Max;

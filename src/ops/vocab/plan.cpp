@@ -46,7 +46,7 @@ std::vector<Pass> plan_sharded_passes(const LogProbsProblem& problem, bool saves
   const bool small_k = problem.top_k.scalar >= 1 && problem.top_k.scalar <= kMaxGatheredKeys;
   std::vector<Pass> passes;
   if (small_k && !vocabulary.full_entropy && !row_mass) {
-    passes.push_back({Pass::Best});
+    passes.push_back({Pass::LocalTopK});
   } else {
     const PassPlan plan{vocabulary.format.bits(), top_k, top_p,
                         problem.top_p.scalar >= 1 || min_p || problem.with_entropy, row_mass};

@@ -38,9 +38,9 @@ enum class Outcome : int32_t { Ignored, Invalid, TargetOutside, TargetInside };
 // this rank's first `ties_kept` in order of preference; -1 keeps them all.
 struct Saved {
   Tempering tempering;
-  float log_sum;  // in bits, like the next two
-  float full_top;
-  float full_log_sum;
+  float log_sum;       // base 2, over the kept set
+  float full_top;      // the whole row's best logit
+  float full_log_sum;  // base 2, over the whole row
   float entropy;
   float threshold;
   int32_t ties_kept;
@@ -70,8 +70,8 @@ struct LogProbsProblem {
 
 inline constexpr int kMaxGatheredKeys = 64;
 
-// A shard's Best message for one token. Slot k - 1 of its keys holds the shard's k-th best, the other slots
-// the keys above that, or 0.
+// A shard's LocalTopK message for one token. Slot k - 1 of its keys holds the shard's k-th best, the other
+// slots the keys above that, or 0.
 struct BestHeader {
   // A count needs 22 bits. The fingerprint takes the rest, so that the message does not grow.
   uint32_t last_key_count : 22;
@@ -105,7 +105,7 @@ struct StageProblem {
         return vocabulary.replays ? 4 : 2;
       case Pass::Total:
         return vocabulary.full_entropy ? 4 : 1 + static_cast<int>(call.with_entropy);
-      case Pass::Best:
+      case Pass::LocalTopK:
         return static_cast<int>(
             ceil_div(sizeof(BestHeader) + gathered_keys() * vocabulary.format.bits() / 8, 8));
       case Pass::RowMass:
@@ -116,7 +116,8 @@ struct StageProblem {
     }
   }
   MOESAIC_HOST_DEVICE int64_t message_words(Pass pass) const {
-    const int bounds = pass.kind == Pass::Max ? 2 * ranks : 2 * static_cast<int>(pass.kind == Pass::Best);
+    const int bounds =
+        pass.kind == Pass::Max ? 2 * ranks : 2 * static_cast<int>(pass.kind == Pass::LocalTopK);
     return tokens * words(pass) + bounds;
   }
 

@@ -282,7 +282,7 @@ struct Selection {
     const MassSums sums = whole_row ? full : kept;
     const float log_sum = whole_row ? saved.full_log_sum = log_sum_of(full) : saved.log_sum;
     if (sums.mass > 0)
-      saved.entropy = (log_sum + static_cast<float>(sums.spread) / static_cast<float>(sums.mass)) * kLn2;
+      saved.entropy = (log_sum + static_cast<float>(sums.entropy_sum) / static_cast<float>(sums.mass)) * kLn2;
     return saved;
   }
 };

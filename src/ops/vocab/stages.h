@@ -5,7 +5,7 @@
 
 namespace moesaic {
 
-// All ranks' Best messages for one token.
+// All ranks' LocalTopK messages for one token.
 struct GatheredKeys {
   const uint64_t* first;
   int64_t rank_stride;
@@ -53,13 +53,13 @@ class Stage {
     }
     const Pass pass = problem_.produced;
     // A shard's search for its best keys overwrites the selection, and the next stage needs it as it is now.
-    if (pass.kind == Pass::Best) save_selection();
+    if (pass.kind == Pass::LocalTopK) save_selection();
     if (pass.kind == Pass::Done) {
       worker_.on_leader([&] { selection_.finish(problem_.call, index_, earlier_ties()); });
     } else {
       produce(pass, problem_.message + index_ * problem_.words(pass));
     }
-    if (pass.kind != Pass::Best) save_selection();
+    if (pass.kind != Pass::LocalTopK) save_selection();
   }
 
  private:
@@ -82,7 +82,7 @@ class Stage {
   MOESAIC_HOST_DEVICE void begin() {
     worker_.on_leader([&] { selection_.begin(problem_.call, problem_.first_token + index_); });
     if (index_ != 0) return;
-    const bool gathers = problem_.produced.kind == Pass::Best;
+    const bool gathers = problem_.produced.kind == Pass::LocalTopK;
     uint64_t* bounds = problem_.message + problem_.tokens * problem_.words(problem_.produced);
     worker_.for_each(gathers ? 2 : 2 * problem_.ranks, [&](int i) {
       // Others' slots hold the smallest int64, which a maximum ignores.
@@ -94,7 +94,7 @@ class Stage {
   // Whether the rank's shard starts where the one before ends, and the last one covers the vocabulary.
   MOESAIC_HOST_DEVICE bool shard_fits(int rank) const {
     const int64_t stride =
-        problem_.absorbed.kind == Pass::Best ? problem_.message_words(problem_.absorbed) : 2;
+        problem_.absorbed.kind == Pass::LocalTopK ? problem_.message_words(problem_.absorbed) : 2;
     const uint64_t* bounds =
         problem_.received + problem_.tokens * problem_.words(problem_.absorbed) + rank * stride;
     const uint64_t start = rank == 0 ? 0 : bounds[1 - stride];
@@ -147,7 +147,7 @@ class Stage {
   MOESAIC_HOST_DEVICE void absorb(Pass pass) {
     if (problem_.index == 1) check_ranks();
     if (pass.kind == Pass::Ties || !selection_.wants(pass)) return;
-    if (pass.kind == Pass::Best) return absorb_best(gathered());
+    if (pass.kind == Pass::LocalTopK) return absorb_best(gathered());
     copy(worker_.words, received(), problem_.words(pass));
     worker_.on_leader([&] {
       selection_.absorb(problem_.call, pass, worker_.words);
@@ -185,9 +185,9 @@ class Stage {
     const int words = problem_.words(pass);
     if (pass.kind == Pass::Ties) return worker_.on_leader([&] { *message = selection_.own_ties; });
     if (pass.kind == Pass::Max) return produce_max(message, words);
-    if (pass.kind == Pass::Best || !selection_.wants(pass))
+    if (pass.kind == Pass::LocalTopK || !selection_.wants(pass))
       worker_.for_each(words, [&](int i) { message[i] = 0; });
-    if (pass.kind == Pass::Best) return produce_best(reinterpret_cast<BestHeader*>(message));
+    if (pass.kind == Pass::LocalTopK) return produce_best(reinterpret_cast<BestHeader*>(message));
     if (!selection_.wants(pass)) return;
     worker_.on_leader([&] { selection_.prepare(pass); });
     worker_.scan_row(pass);
@@ -208,7 +208,7 @@ class Stage {
     } else {
       worker_.for_each(words, [&](int i) { worker_.words[i] = 0; });
     }
-    worker_.on_leader([&] { sign_max_words(worker_.words, fingerprint()); });
+    worker_.on_leader([&] { embed_fingerprint(worker_.words, fingerprint()); });
     copy(message, worker_.words, words);
   }
 

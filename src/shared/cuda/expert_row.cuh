@@ -77,7 +77,7 @@ struct ExpertLanes {
     });
   }
 
-  // Passes over NaN.
+  // Ignores NaN.
   static __device__ __forceinline__ float top(const Floats& values) {
     float best = -kInfinity;
     each([&](int j) { best = fmaxf(best, values[j]); });
@@ -94,6 +94,7 @@ struct ExpertLanes {
 
   static __device__ __forceinline__ float sum(const Floats& values) {
     float total = values[0];
+    // x + -0 is x, so the compiler drops the first addition.
     each([&](int j) { total += j > 0 ? values[j] : -0.F; });
     return sum(total);
   }

@@ -33,8 +33,8 @@ struct ExchangeBuffer {
       : first(problem.exchange + group * problem.plan.slices * MhcForwardPlan::kExchangeWords),
         slices(problem.plan.slices) {}
   // In slot 0. Add `slot(tile)` for another.
-  __device__ __forceinline__ uint64_t* record(int token_slot, int slice) const {
-    return first + (token_slot * slices + slice) * kWarp;
+  __device__ __forceinline__ uint64_t* record(int token_in_tile, int slice) const {
+    return first + (token_in_tile * slices + slice) * kWarp;
   }
   __device__ __forceinline__ unsigned slot(unsigned tile) const {
     return tile % kSlots * (kTile * kWarp * slices);

@@ -10,11 +10,11 @@ namespace moesaic::gpu {
 template <class T, bool kMixes, int kRowTiles>
 class FallbackBlock {
  public:
-  __device__ __forceinline__ FallbackBlock(const MhcPreProblem& problem, TokenSlot<T, kMixes> (&tile)[kTile],
-                                           WarpSums& sums)
+  __device__ __forceinline__ FallbackBlock(const MhcPreProblem& problem,
+                                           TokenBuffer<T, kMixes> (&tile)[kTile], WarpSums& sums)
       : problem_(problem), tile_(tile), sums_(sums) {}
 
-  __device__ __forceinline__ void run(const WorkTile& work) const {
+  __device__ __forceinline__ void run(const BlockSchedule& work) const {
     for (int i = work.slice; i < work.tiles; i += problem_.plan.slices) {
       const int64_t token = work.token(i, threadIdx.x / kWarp);
       const float sum = __shfl_sync(kAllLanes, project(token), LaneGates::sum_of_lane(problem_));
@@ -75,7 +75,7 @@ class FallbackBlock {
   }
 
   const MhcPreProblem& problem_;
-  TokenSlot<T, kMixes> (&tile_)[kTile];
+  TokenBuffer<T, kMixes> (&tile_)[kTile];
   WarpSums& sums_;
 };
 

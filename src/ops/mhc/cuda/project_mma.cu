@@ -12,7 +12,7 @@ constexpr int kStages = 3;
 
 template <class T, bool kMixes>
 struct Memory {
-  TokenSlot<T, kMixes> stages[kStages][kTile];
+  TokenBuffer<T, kMixes> stages[kStages][kTile];
   WarpSums sums;
 };
 
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
     projection_kernel(const __grid_constant__ MhcPreProblem problem, int parts) {
   extern __shared__ uint4 shared[];
   auto& memory = *reinterpret_cast<Memory<T, kMixes>*>(shared);
-  const WorkTile work(problem, blockIdx.x / parts, gridDim.x / parts);
+  const BlockSchedule work(problem, blockIdx.x / parts, gridDim.x / parts);
   const int first_row_tile = blockIdx.x % parts * kRowTiles;
   Projector<T, kMixes, kRowTiles> projector(problem, work.slice, first_row_tile);
   const int warp = projector.warp();

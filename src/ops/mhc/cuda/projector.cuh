@@ -2,7 +2,7 @@
 // pass and the projection kernel are both built from these steps, which is why their bits agree.
 //
 // A block owns a slice of 256 columns of all four streams, and a split-K group of blocks covers H. Tiles of 8
-// tokens pass through shared memory, a TokenSlot for each token. Each of 8 warps does three things for a
+// tokens pass through shared memory, a TokenBuffer for each token. Each of 8 warps does three things for a
 // tile:
 //   1. It mixes one token, and stores it in whole cache lines.
 //   2. It multiplies 32 columns of all 8 tokens by fn. fn is split into two parts of the streams' type,
@@ -22,14 +22,15 @@ inline constexpr int kSlice = MhcForwardPlan::kSliceWidth;
 inline constexpr int kProjectorThreads = kTile * kWarp;
 inline constexpr int kSquaresLane = 24;  // the lanes before it stand for the rows of fn
 
-// Either size is 64 bytes off a multiple of 128, so that two tokens' fragments fall in different banks.
+// Both forms have a size that is 64 bytes off a multiple of 128, so that two tokens' fragments fall in
+// different banks.
 template <class T, bool kMixes>
-struct TokenSlot {
+struct TokenBuffer {
   Vector<T> streams[4][kWarp];
   float padding[16];
 };
 template <class T>
-struct TokenSlot<T, true> {
+struct TokenBuffer<T, true> {
   Vector<T> streams[4][kWarp];
   Vector<T> x[kWarp];
   Coefficients coefficients;
@@ -39,19 +40,19 @@ struct TokenSlot<T, true> {
 using WarpSums = float[kTile][kTile][28];  // by warp and token; 3 more than needed, against bank conflicts
 
 // A block's slice, and the tiles that its split-K group takes, in a grid of `blocks`.
-struct WorkTile {
+struct BlockSchedule {
   int slice;
   int group;
   int groups;
   int tiles;
 
-  __device__ __forceinline__ WorkTile(const MhcPreProblem& problem, int block, int blocks)
+  __device__ __forceinline__ BlockSchedule(const MhcPreProblem& problem, int block, int blocks)
       : slice(block % problem.plan.slices),
         group(block / problem.plan.slices),
         groups(blocks / problem.plan.slices),
         tiles((static_cast<int>(ceil_div(problem.shape.tokens, kTile)) - group + groups - 1) / groups) {}
-  __device__ __forceinline__ int64_t token(int tile, int token_slot) const {
-    return int64_t{group + tile * groups} * kTile + token_slot;
+  __device__ __forceinline__ int64_t token(int tile, int token_in_tile) const {
+    return int64_t{group + tile * groups} * kTile + token_in_tile;
   }
 };
 
@@ -65,7 +66,7 @@ __device__ __forceinline__ const Streams& streams_to_fetch(const MhcPreProblem& 
 template <class T, bool kMixes, int kRowTiles>
 class Projector {
  public:
-  using Slot = TokenSlot<T, kMixes>;
+  using Buffer = TokenBuffer<T, kMixes>;
 
   __device__ __forceinline__ Projector(const MhcPreProblem& problem, int slice, int first_row_tile)
       : problem_(problem), slice_(slice), first_row_tile_(first_row_tile), warp_(warp_id()) {}
@@ -93,31 +94,31 @@ class Projector {
     }
   }
 
-  // Replaces the streams in the slot with the new residual's, and writes this lane's vectors to `output`.
-  __device__ __forceinline__ void mix(TokenSlot<T, true>& slot, T* output, bool writes) const {
+  // Replaces the streams in the buffer with the new residual's, and writes this lane's vectors to `output`.
+  __device__ __forceinline__ void mix(TokenBuffer<T, true>& buffer, T* output, bool writes) const {
     if (!has_columns()) return;
-    const Coefficients weights = slot.coefficients;
-    const Vector<T> x = slot.x[lane_id()];
+    const Coefficients weights = buffer.coefficients;
+    const Vector<T> x = buffer.x[lane_id()];
     Vector<T> streams[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) streams[j] = slot.streams[j][lane_id()];
+    for (int j = 0; j < 4; ++j) streams[j] = buffer.streams[j][lane_id()];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const Vector<T> mixed = StreamOps<T, 4>::mix(problem_.shape, x, streams, weights.post, weights.comb, j);
-      slot.streams[j][lane_id()] = mixed;
+      buffer.streams[j][lane_id()] = mixed;
       store_if(writes, output + j * problem_.shape.hidden, mixed.words);
     }
   }
 
   // For warps that fetch their own token, once its copies have landed: step 1, and then steps 2 and 3.
-  __device__ __forceinline__ void mix_own(Slot (&tile)[kTile], int64_t token) const {
+  __device__ __forceinline__ void mix_own(Buffer (&tile)[kTile], int64_t token) const {
     __syncwarp();
     if constexpr (kMixes) {
       auto* output = static_cast<T*>(problem_.update.new_residual) + problem_.shape.offset(token, 0);
       mix(tile[warp_], output + column(), token < problem_.shape.tokens && first_row_tile_ == 0);
     }
   }
-  __device__ __forceinline__ float project(const Slot (&tile)[kTile], WarpSums& sums) const {
+  __device__ __forceinline__ float project(const Buffer (&tile)[kTile], WarpSums& sums) const {
     named_barrier_sync(1, kProjectorThreads);
     multiply(tile, sums);
     named_barrier_sync(1, kProjectorThreads);
@@ -139,7 +140,7 @@ class Projector {
   }
 
   // Tokens are the columns of the product, so no token's sums see another's values.
-  __device__ __forceinline__ void multiply(const Slot (&tile)[kTile], WarpSums& of_warp) const {
+  __device__ __forceinline__ void multiply(const Buffer (&tile)[kTile], WarpSums& of_warp) const {
     auto& out = of_warp[warp_];
     const int g = lane_id() / 4;
     const int q = lane_id() % 4;
@@ -230,17 +231,17 @@ struct Sources {
 
   // Calls `visit(shared, global, present)` for each vector.
   template <class Visit>
-  __device__ __forceinline__ void each(TokenSlot<T, kMixes>& slot, const Visit& visit) const {
+  __device__ __forceinline__ void each(TokenBuffer<T, kMixes>& buffer, const Visit& visit) const {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) visit(&slot.streams[j][lane_id()], streams + j * stride, present);
+    for (int j = 0; j < 4; ++j) visit(&buffer.streams[j][lane_id()], streams + j * stride, present);
     if constexpr (kMixes) {
-      visit(&slot.x[lane_id()], x, present);
+      visit(&buffer.x[lane_id()], x, present);
       if (lane_id() < Coefficients::kVectors)
-        visit(reinterpret_cast<float4*>(&slot.coefficients) + lane_id(), coefficients, true);
+        visit(reinterpret_cast<float4*>(&buffer.coefficients) + lane_id(), coefficients, true);
     }
   }
-  __device__ __forceinline__ void fetch(TokenSlot<T, kMixes>& slot) const {
-    each(slot, [](void* shared, const void* global, bool wanted) { cp_async(shared, global, wanted); });
+  __device__ __forceinline__ void fetch(TokenBuffer<T, kMixes>& buffer) const {
+    each(buffer, [](void* shared, const void* global, bool wanted) { cp_async(shared, global, wanted); });
   }
 };
 

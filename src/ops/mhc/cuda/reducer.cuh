@@ -54,7 +54,7 @@ inline constexpr int kReducers = 2;  // in each block
 // The group's tokens, numbered in the order of its tiles, are dealt out to its blocks' reducers in turn.
 class ReducerWarp {
  public:
-  __device__ __forceinline__ ReducerWarp(const MhcPreProblem& problem, const WorkTile& work, int index)
+  __device__ __forceinline__ ReducerWarp(const MhcPreProblem& problem, const BlockSchedule& work, int index)
       : problem_(problem),
         work_(work),
         exchange_(problem, work.group),
@@ -65,15 +65,15 @@ class ReducerWarp {
     const LaneGates gates(problem_);
     for (int number = first_; token(number) < problem_.shape.tokens; number += step_) {
       const int tile = number / kTile;
-      const int token_slot = number % kTile;
-      const float weight = gates.write(token(number), add_slices(tile, token_slot));
+      const int token_in_tile = number % kTile;
+      const float weight = gates.write(token(number), add_slices(tile, token_in_tile));
       FlaggedWord::store_if(
           lane_id() < 4,
-          exchange_.record(token_slot, 0) + exchange_.slot(tile) + ExchangeBuffer::kReplyWord + lane_id(),
+          exchange_.record(token_in_tile, 0) + exchange_.slot(tile) + ExchangeBuffer::kReplyWord + lane_id(),
           tile, weight);
     }
     if (problem_.gates.is_head()) return;
-    // Sinkhorn is serial, so it waits until each lane has a token.
+    // Sinkhorn is serial, so it runs after the loop, with a token in each lane.
     __syncwarp();
     for (int number = first_ + lane_id() * step_; token(number) < problem_.shape.tokens;
          number += kWarp * step_)
@@ -85,11 +85,12 @@ class ReducerWarp {
     return work_.token(number / kTile, number % kTile);
   }
 
-  __device__ __forceinline__ float add_slices(int tile, int token_slot) const {
+  __device__ __forceinline__ float add_slices(int tile, int token_in_tile) const {
     const uint64_t* records =
-        exchange_.record(token_slot, 0) + exchange_.slot(tile) + LaneGates::sum_of_lane(problem_);
+        exchange_.record(token_in_tile, 0) + exchange_.slot(tile) + LaneGates::sum_of_lane(problem_);
     // Polling all slices costs bandwidth, so it starts only when this block's own has come.
-    while (!FlaggedWord::load(exchange_.record(token_slot, work_.slice) + exchange_.slot(tile)).is_for(tile))
+    while (
+        !FlaggedWord::load(exchange_.record(token_in_tile, work_.slice) + exchange_.slot(tile)).is_for(tile))
       __nanosleep(64);
     FlaggedWord words[kWarp];
     for (bool missing = true; missing;) {
@@ -110,7 +111,7 @@ class ReducerWarp {
   }
 
   const MhcPreProblem& problem_;
-  const WorkTile& work_;
+  const BlockSchedule& work_;
   const ExchangeBuffer exchange_;
   const int first_;
   const int step_;

@@ -1,4 +1,9 @@
-// The whole forward pass in one persistent kernel that reads the residual once.
+// The whole forward pass of four 16-bit streams R, in one persistent kernel that reads them once. For a
+// token:
+//
+//   mix        R[j] = post[j] * x + sum of comb[i, j] * R[i], with the coefficients of the call before
+//   project    m = fn @ R, whose 24 values give this call's coefficients pre, post and comb (gates.h)
+//   collapse   layer_input = sum of pre[i] * R[i], and then an RMSNorm if it has a weight
 //
 // A token can be collapsed only when its projection is complete, which takes the sums of all blocks of a
 // split-K group. So a projected tile waits in shared memory while the blocks exchange their sums through L2
@@ -25,8 +30,8 @@ namespace {
 constexpr int kProducers = 2;
 constexpr int kThreads = (kTile + kProducers + kReducers) * kWarp;
 
-// Of the stages, kLag wait for their replies and the others are being loaded. More of the first hides
-// the latency of the exchange, and more of the second that of memory.
+// kLag stages wait for their collapse weights, which hides the latency of the exchange. The rest are being
+// loaded, which hides that of memory.
 template <class Element, bool kMixesStreams, int kStageCount, int kLagTiles, int kNormLagTiles>
 struct Stages {
   using T = Element;
@@ -39,7 +44,7 @@ struct Stages {
 
   Mbarrier full[kTiles];
   Mbarrier empty[kTiles];
-  alignas(128) TokenSlot<T, kMixes> tiles[kTiles][kTile];
+  alignas(128) TokenBuffer<T, kMixes> tiles[kTiles][kTile];
   Vector<T> unnormed[kNormLag][kTile][kWarp];
   WarpSums sums[2];
   // Read from global memory, these would share a scoreboard with the polling loads and wait for them.
@@ -48,8 +53,8 @@ struct Stages {
 
 // A producer warp loads tile i. Four lanes serve each token, one for each stream.
 template <class Stages>
-__device__ __forceinline__ void fetch_tile(const MhcPreProblem& problem, const WorkTile& work, Stages& stages,
-                                           unsigned i) {
+__device__ __forceinline__ void fetch_tile(const MhcPreProblem& problem, const BlockSchedule& work,
+                                           Stages& stages, unsigned i) {
   using T = typename Stages::T;
   const int column = work.slice * kSlice;
   const int bytes = min(problem.shape.hidden - column, kSlice) * 2;
@@ -83,21 +88,21 @@ class Pipeline {
   using T = typename Stages::T;
   using TileProjector = Projector<T, Stages::kMixes, kRowTiles>;
 
-  __device__ __forceinline__ Pipeline(const MhcPreProblem& problem, const WorkTile& work, Stages& stages,
+  __device__ __forceinline__ Pipeline(const MhcPreProblem& problem, const BlockSchedule& work, Stages& stages,
                                       const TileProjector& projector)
       : problem_(problem),
         work_(work),
         stages_(stages),
         exchange_(problem, work.group),
         projector_(projector),
-        live_tiles_(work.tiles - (work.token(work.tiles - 1, token_slot()) >= problem.shape.tokens)),
+        live_tiles_(work.tiles - (work.token(work.tiles - 1, token_in_tile()) >= problem.shape.tokens)),
         step_(work.groups * kTile * problem.shape.hidden),
-        own_record_(exchange_.record(token_slot(), work.slice) + lane_id()),
+        own_record_(exchange_.record(token_in_tile(), work.slice) + lane_id()),
         // Four lanes poll each slot, so one load fetches the replies for all tiles in flight.
-        reply_slot_(exchange_.record(token_slot(), 0) + exchange_.slot(lane_id() / 4) +
+        reply_slot_(exchange_.record(token_in_tile(), 0) + exchange_.slot(lane_id() / 4) +
                     ExchangeBuffer::kReplyWord + lane_id() % 4),
-        norm_record_(exchange_.record(token_slot(), min(lane_id(), problem.plan.slices - 1))) {
-    const int64_t row = work.token(0, token_slot()) * problem.shape.hidden;
+        norm_record_(exchange_.record(token_in_tile(), min(lane_id(), problem.plan.slices - 1))) {
+    const int64_t row = work.token(0, token_in_tile()) * problem.shape.hidden;
     mixed_ = static_cast<T*>(problem.update.new_residual) + 4 * row + projector.column();
     layer_input_ = static_cast<T*>(problem.layer_input) + row + projector.column();
   }
@@ -112,11 +117,12 @@ class Pipeline {
   static constexpr int kNormLag = Stages::kNormLag;
   static_assert(ExchangeBuffer::kSlots * 4 == kWarp);
 
-  __device__ __forceinline__ int token_slot() const { return projector_.warp(); }
+  __device__ __forceinline__ int token_in_tile() const { return projector_.warp(); }
   __device__ __forceinline__ bool is_live(int i) const { return static_cast<unsigned>(i) < live_tiles_; }
   static __device__ __forceinline__ unsigned stage_of(int i) { return (i + Stages::kTiles) % Stages::kTiles; }
   __device__ __forceinline__ Vector<T>& unnormed(int i) const {
-    return stages_.unnormed[static_cast<unsigned>(i + kLag * kNormLag) % kNormLag][token_slot()][lane_id()];
+    return stages_
+        .unnormed[static_cast<unsigned>(i + kLag * kNormLag) % kNormLag][token_in_tile()][lane_id()];
   }
   __device__ __forceinline__ const uint64_t* norm_slot(int i) const {
     return norm_record_ + (exchange_.slot(i) + ExchangeBuffer::norm_word(i));
@@ -154,7 +160,8 @@ class Pipeline {
   __device__ __forceinline__ void prepare(int i) const {
     stages_.full[stage_of(i)].wait(i / Stages::kTiles);
     if constexpr (Stages::kMixes) {
-      projector_.mix(stages_.tiles[stage_of(i)][token_slot()], mixed_ + int64_t{i} * (4 * step_), is_live(i));
+      projector_.mix(stages_.tiles[stage_of(i)][token_in_tile()], mixed_ + int64_t{i} * (4 * step_),
+                     is_live(i));
       named_barrier_sync(1, kProjectorThreads);
     }
   }
@@ -179,7 +186,7 @@ class Pipeline {
     for (int j = 0; j < 4; ++j) {
       // While the pipeline fills, i is negative and the result is dropped. Tile 0 has landed, so it is safe
       // to read.
-      streams[j] = stages_.tiles[stage_of(max(i, 0))][token_slot()].streams[j][lane_id()];
+      streams[j] = stages_.tiles[stage_of(max(i, 0))][token_in_tile()].streams[j][lane_id()];
       weights[j] = __shfl_sync(kAllLanes, weight, (i * 4 + j) & (kWarp - 1));
     }
     return StreamOps<T, 4>::collapse(problem_.shape, streams, weights);
@@ -193,7 +200,7 @@ class Pipeline {
   }
 
   const MhcPreProblem& problem_;
-  const WorkTile& work_;
+  const BlockSchedule& work_;
   Stages& stages_;
   const ExchangeBuffer exchange_;
   const TileProjector& projector_;
@@ -209,7 +216,7 @@ class Pipeline {
 };
 
 template <class Stages>
-__device__ __forceinline__ void initialize(const MhcPreProblem& problem, const WorkTile& work,
+__device__ __forceinline__ void initialize(const MhcPreProblem& problem, const BlockSchedule& work,
                                            Stages& stages) {
   for (int i = 0; i < Stages::kTiles && threadIdx.x == 0; ++i) {
     stages.full[i].initialize(1);
@@ -243,7 +250,7 @@ static_assert(kConsumerRegisters * kProjectorThreads + kHelperRegisters * (kThre
 __device__ __forceinline__ bool join_roles(bool resident) { return named_barrier_or(2, kThreads, resident); }
 
 template <class Stages, int kRowTiles>
-__device__ __forceinline__ void run_consumer(const MhcPreProblem& problem, const WorkTile& work,
+__device__ __forceinline__ void run_consumer(const MhcPreProblem& problem, const BlockSchedule& work,
                                              Stages& stages) {
   grow_registers<kConsumerRegisters>();
   using T = typename Stages::T;
@@ -258,8 +265,8 @@ __device__ __forceinline__ void run_consumer(const MhcPreProblem& problem, const
 
 // The helper warps: the producers, and then the reducers.
 template <class Stages>
-__device__ __forceinline__ void run_helper(const MhcPreProblem& problem, const WorkTile& work, Stages& stages,
-                                           int helper) {
+__device__ __forceinline__ void run_helper(const MhcPreProblem& problem, const BlockSchedule& work,
+                                           Stages& stages, int helper) {
   shrink_registers<kHelperRegisters>();
   const bool fetches = helper < min(kProducers, work.tiles);
   if (fetches) fetch_tile(problem, work, stages, helper);
@@ -277,7 +284,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     single_pass_kernel(const __grid_constant__ MhcPreProblem problem) {
   extern __shared__ uint4 shared[];
   Stages& stages = *reinterpret_cast<Stages*>(shared);
-  const WorkTile work(problem, blockIdx.x, gridDim.x);
+  const BlockSchedule work(problem, blockIdx.x, gridDim.x);
   initialize(problem, work, stages);
   __syncthreads();
   const int helper = warp_id() - kTile;

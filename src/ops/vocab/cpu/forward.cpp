@@ -125,7 +125,7 @@ class Worker {
       sums.add(exponents[lane], relative[lane], counts[lane], problem_.with_entropy);
     });
     to[0] = sums.mass;
-    to[1] = sums.spread;
+    to[1] = sums.entropy_sum;
   }
 
   void add(const PassFilter& filter, Bits keys, Bits counts) {

@@ -1,4 +1,4 @@
-// The thresholds of a short list of keys, by bisection in one warp. Digit passes would spend far longer on
+// The thresholds of a short list of keys, by bisection in one warp. Radix passes would spend far longer on
 // their bins.
 #pragma once
 

@@ -6,7 +6,7 @@
 
 namespace moesaic::gpu {
 
-inline constexpr int kThreadRun = 128;  // see ThreadTopFilter::kTags
+inline constexpr int kIndexStride = 128;  // see ThreadTopFilter::kIndexRange
 
 // The least logit that a list of the top k needs. Those under it have no mass and no gradient, and none of
 // them can be a kept target, so it makes no difference whether top-k keeps them. This leaves out the masked
@@ -16,9 +16,9 @@ __device__ __forceinline__ float least_relevant_logit() {
   const Vocabulary& vocabulary = token_state().problem.vocabulary;
   const DeviceSelection& selection = token_state().selection;
   if (vocabulary.columns < vocabulary.size) return -FLT_MAX;
-  const float weightless = selection.tempering.top + kWeightlessExponent / selection.tempering.rate;
+  const float underflows = selection.tempering.top + kUnderflowExponent / selection.tempering.rate;
   const float target = selection.target_logit > -kInfinity ? selection.target_logit : kInfinity;
-  return fmaxf(fminf(weightless, target), -FLT_MAX);
+  return fmaxf(fminf(underflows, target), -FLT_MAX);
 }
 
 // For a top-k of at most half the block's threads, in one read. Each thread keeps the largest logits of its
@@ -64,11 +64,11 @@ class ThreadTopFilter : BlockSteps {
   using Vector128 = typename RowStream<T>::Vector128;
   static constexpr int kPeaks = 4;
   // A peak is a vector's largest logit as a key, whose low bits give way to the vector's index. Blocks are
-  // multiples of kThreadRun threads, so the thread knows the rest of it.
-  static constexpr uint32_t kTags = kMaxVocabulary / 4 / kThreadRun;
+  // multiples of kIndexStride threads, so the thread knows the rest of it.
+  static constexpr uint32_t kIndexRange = kMaxVocabulary / 4 / kIndexStride;
 
   static __device__ __forceinline__ int index_of(uint32_t peak) {
-    return peak % kTags * kThreadRun + threadIdx.x % kThreadRun;
+    return peak % kIndexRange * kIndexStride + threadIdx.x % kIndexStride;
   }
 
   // Returns this thread's largest logit.
@@ -77,7 +77,7 @@ class ThreadTopFilter : BlockSteps {
     row_.for_each_vector(0, row_.vectors, [&](const Vector128& loaded, uint32_t index) {
       const float largest = RowStream<T>::largest_in(loaded);
       top = MaxKeepingNaN{}(top, largest);
-      uint32_t peak = (ordered_key(largest) & ~(kTags - 1)) | index / kThreadRun;
+      uint32_t peak = (ordered_key(largest) & ~(kIndexRange - 1)) | index / kIndexStride;
 #pragma unroll
       for (uint32_t& kept : peaks_) {
         const uint32_t lesser = min(kept, peak);
@@ -91,10 +91,10 @@ class ThreadTopFilter : BlockSteps {
 
   __device__ __forceinline__ void find_bound() {
     const int k = selection_.top_k;
-    for (uint32_t bit = 1U << 31; bit >= kTags; bit /= 2)
+    for (uint32_t bit = 1U << 31; bit >= kIndexRange; bit /= 2)
       bound_ |= __syncthreads_count(peaks_[0] >= (bound_ | bit)) >= k ? bit : 0;
     // This is above 0, so a peak that was never set does not reach the bound.
-    bound_ = max(bound_, ordered_key(least_relevant_logit()) & ~(kTags - 1));
+    bound_ = max(bound_, ordered_key(least_relevant_logit()) & ~(kIndexRange - 1));
   }
 
   __device__ __forceinline__ void append(const Vector128& loaded, int index) const {

@@ -17,7 +17,7 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = LogProbsPlan::kThreads;
-static_assert(kThreads % kThreadRun == 0);
+static_assert(kThreads % kIndexStride == 0);
 constexpr int kListCapacity = 6144;  // within what the value histogram takes anyway
 
 using Memory = WorkerMemory<kListCapacity>;

@@ -15,10 +15,10 @@ __device__ __forceinline__ void sum_masses(const Source& source, Tempering tempe
     sums.add(exponent, logit >= lowest ? Math<float>::exp2(exponent) : 0, count, kWithSpread);
   });
   sums.mass = reduce_block(sums.mass, Sum{});
-  if (kWithSpread) sums.spread = reduce_block(sums.spread, Sum{});
+  if (kWithSpread) sums.entropy_sum = reduce_block(sums.entropy_sum, Sum{});
   if (threadIdx.x != 0) return;
   to[0] = sums.mass;
-  to[1] = sums.spread;
+  to[1] = sums.entropy_sum;
 }
 
 template <class Source>

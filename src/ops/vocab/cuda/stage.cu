@@ -12,7 +12,7 @@ using namespace gpu;
 
 // Shards are narrow, so small blocks, many at a time, hide the serial steps between passes.
 constexpr int kThreads = 128;
-static_assert(kThreads % kThreadRun == 0);
+static_assert(kThreads % kIndexStride == 0);
 constexpr int kListCapacity = 512;
 static_assert(kMaxGatheredKeys <= kListCapacity / 2, "a shard's best keys must be listed as Listed::KeptSet");
 

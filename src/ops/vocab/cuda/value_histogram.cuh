@@ -101,7 +101,7 @@ class ValueHistogram {
     const bool has_tiny = memory_.counts[1] + memory_.counts[kBins / 2 + 1] > 0;
     const bool tiny_are_alike = kTiny - tempering.top == -kTiny - tempering.top;
     if (!(fabsf(tempering.top) < kHuge) || (has_tiny && !tiny_are_alike) ||
-        (memory_.counts[kBins - 1] > 0 && tempering.exponent(-kHuge) > kWeightlessExponent)) {
+        (memory_.counts[kBins - 1] > 0 && tempering.exponent(-kHuge) > kUnderflowExponent)) {
       return false;
     }
     if (selection_.joint) sum_row_mass(words);
@@ -111,7 +111,7 @@ class ValueHistogram {
     if (selection_.has_top_p()) find_top_p_threshold();
     if (selection_.min_p > 0) BlockSteps::on_leader([&] { selection_.apply_min_p(); });
     const float threshold = selection_.threshold;
-    // A threshold among the weightless logits at the bottom matters only to a target down there.
+    // A threshold among logits whose probability underflows matters only to a target down there.
     const float target = selection_.target_logit;
     if ((has_tiny && fabsf(threshold) <= kTiny) ||
         (threshold > -kInfinity && threshold <= -kHuge && target > -kInfinity && target <= -kHuge))

@@ -6,7 +6,7 @@
 
 namespace moesaic::gpu {
 
-inline constexpr float kWeightlessExponent = -160;  // its probability is 0 in float32
+inline constexpr float kUnderflowExponent = -160;  // its probability is 0 in float32
 
 // What a candidate filter has listed.
 enum class Listed : uint8_t {
@@ -52,7 +52,7 @@ struct alignas(16) TokenState {
   uint64_t words[kMaxPassWords];
   uint32_t listed;     // candidates, counting those that did not fit
   int short_entries;   // what a bisection has left of its list
-  uint32_t written;    // keys of the shard's Best message so far
+  uint32_t written;    // keys of the shard's LocalTopK message so far
   bool knows_columns;  // whether the list holds the candidates' columns, in place of their counts
   Windows windows;
 };
