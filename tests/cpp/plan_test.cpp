@@ -71,9 +71,32 @@ TEST(MhcPlan, BackwardFitsTheSharedMemoryAndCoversEveryToken) {
 }
 
 TEST(LogProbsPlan, OnlyCardsWithClustersSplitARow) {
-  const Vocabulary vocabulary{.format = {DType::BFloat16}, .tokens = 1, .columns = 151936};
-  EXPECT_GT(plan_log_probs(vocabulary, kHopper).cluster, 1);
-  EXPECT_EQ(plan_log_probs(vocabulary, kAda).cluster, 1);
+  for (const double top_p : {0.9, 1.0}) {
+    const LogProbsProblem problem{.vocabulary = {.format = {DType::BFloat16}, .tokens = 1, .columns = 151936},
+                                  .top_p = {.scalar = top_p},
+                                  .temperature = {.scalar = 1}};
+    EXPECT_GT(plan_log_probs(problem, kHopper).cluster, 1);
+    EXPECT_EQ(plan_log_probs(problem, kAda).cluster, 1);
+  }
+}
+
+TEST(LogProbsPlan, TheUnfilteredKernelHoldsTheWholeRow) {
+  for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
+    for (const int64_t tokens : {1, 16, 4096}) {
+      for (int columns = 1; columns <= kMaxVocabulary; columns += columns / 8 + 1) {
+        const LogProbsProblem problem{
+            .vocabulary = {.format = {DType::Float32}, .tokens = tokens, .columns = columns},
+            .top_p = {.scalar = 1},
+            .temperature = {.scalar = 1}};
+        const LogProbsPlan plan = plan_log_probs(problem, device);
+        const bool unfiltered = plan.kernel == LogProbsPlan::Kernel::Unfiltered;
+        EXPECT_TRUE(unfiltered || columns > 16384);
+        if (!unfiltered) continue;
+        EXPECT_GE(plan.cluster * plan.vectors, columns / 4);
+        EXPECT_LT(16 * plan.shared_vectors(), device.shared_bytes);
+      }
+    }
+  }
 }
 
 TEST(RoutePlan, EveryExpertCountFitsInRegisters) {

@@ -106,6 +106,19 @@ def test_a_mask_that_allows_about_k_tokens_or_fewer(device, dtype, options, ties
     check_with_gradient(logits, logits.argmax(-1), ties=ties, **options)
 
 
+@pytest.mark.parametrize("vocab", [1, 13, 4099, 32000, 50257, 262144, 2**21])
+def test_no_filter_has_the_same_bits_as_numbers_and_as_tensors(device, dtype, vocab):
+    """On the GPU the numbers select a kernel of its own, whose blocks and memory depend on the length."""
+    logits = hard_rows(vocab if device == "cuda" else min(vocab, 5000), dtype, device)
+    targets = likely_targets(logits)
+    for name in ("log_probs", "log_probs_and_entropy"):
+        arguments = {"logits": logits, "targets": targets, "temperature": 0.7}
+        as_tensors = arguments | {"top_k": torch.zeros_like(targets)}
+        assert_same_bits(
+            *(evaluate(getattr(moesaic, name), each, ["logits"]) for each in (arguments, as_tensors))
+        )
+
+
 @pytest.mark.parametrize("order", ["top_k_first", "joint"])
 @pytest.mark.parametrize("ties", TIES)
 def test_kept_set_with_options_for_each_token(device, dtype, ties, order):

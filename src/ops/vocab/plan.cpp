@@ -1,19 +1,88 @@
 #include "ops/vocab/plan.h"
 
+#include <bit>
+#include <optional>
+
 #include "ops/vocab/problem.h"
 
 namespace moesaic {
 namespace {
 
+// Whether each block gets a multiprocessor. Clusters of more than two cannot be laid out on all of them.
+bool has_room_for(int64_t clusters, int blocks, const gpu::DeviceInfo& device) {
+  return clusters * blocks <= (blocks == 2 ? device.multiprocessors : device.multiprocessors * 3 / 4);
+}
+
 // As many blocks to a row as it takes to occupy the GPU, while each still has enough to count.
 int cluster_for(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
   constexpr int kMinColumns = 8192;
   for (int blocks = LogProbsPlan::kMaxCluster; blocks > 1 && device.clusters; blocks /= 2) {
-    // Clusters of more than two cannot be laid out on all multiprocessors.
-    const int room = blocks == 2 ? device.multiprocessors : device.multiprocessors * 3 / 4;
-    if (vocabulary.tokens * blocks <= room && vocabulary.columns >= blocks * kMinColumns) return blocks;
+    if (has_room_for(vocabulary.tokens, blocks, device) && vocabulary.columns >= blocks * kMinColumns)
+      return blocks;
   }
   return 1;
+}
+
+// A temperature for each token could be 0, which is a filter.
+bool has_no_filter(const LogProbsProblem& problem) {
+  const bool per_token = problem.top_k.per_token || problem.top_p.per_token || problem.min_p.per_token ||
+                         problem.temperature.per_token;
+  return !per_token && !problem.vocabulary.replays && problem.top_k.scalar < 1 && problem.top_p.scalar >= 1 &&
+         problem.min_p.scalar == 0 && problem.temperature.scalar > 0;
+}
+
+int vectors_of(const Vocabulary& vocabulary) {
+  return vocabulary.columns * size_of(vocabulary.format.dtype) / 16;
+}
+
+// Few rows are spread over the GPU, a block to a multiprocessor and a few vectors to a thread.
+std::optional<LogProbsPlan> split_few_rows(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
+  constexpr int kMinVectors = 512;
+  for (int blocks = LogProbsPlan::kMaxCluster; blocks > 1 && device.clusters; --blocks) {
+    const auto vectors = static_cast<unsigned>(ceil_div(vectors_of(vocabulary), blocks));
+    if (!has_room_for(vocabulary.tokens, blocks, device) || vectors < kMinVectors) continue;
+    const auto threads = static_cast<int>(smaller(std::bit_floor(vectors / 3), 1024U));
+    return LogProbsPlan{LogProbsPlan::Kernel::Unfiltered, blocks, threads, static_cast<int>(vectors)};
+  }
+  return {};
+}
+
+// Four blocks of this many vectors fit a multiprocessor of an H100, so that some load while the others sum.
+constexpr int kMaxOverlappingVectors = 4800;
+
+LogProbsPlan split_many_rows(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
+  constexpr int kBestVectors = 3900;
+  int64_t blocks = ceil_div(vectors_of(vocabulary), kBestVectors);
+  // A grid of a few waves ends sooner with smaller blocks.
+  if (blocks > 1 && vocabulary.tokens * blocks <= int64_t{12} * device.multiprocessors) blocks *= 2;
+  blocks = clamped<int64_t>(blocks, 1, device.clusters ? LogProbsPlan::kMaxCluster : 1);
+  const auto vectors = static_cast<unsigned>(ceil_div(vectors_of(vocabulary), blocks));
+  const unsigned threads = vectors > kMaxOverlappingVectors
+                               ? 512
+                               : clamped(std::bit_ceil(vectors / LogProbsPlan::kRegisterVectors), 32U, 256U);
+  return {LogProbsPlan::Kernel::Unfiltered, static_cast<int>(blocks), static_cast<int>(threads),
+          static_cast<int>(vectors)};
+}
+
+// The histogram reads a row once too. It costs more for each row, but less for each logit than the sums of
+// the entropy, or than blocks too large to overlap.
+bool prefers_histogram(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
+  constexpr int kMaxVectorsWithEntropy = 8192;
+  const int most = kMaxOverlappingVectors * (device.clusters ? LogProbsPlan::kMaxCluster : 1);
+  return problem.vocabulary.format.dtype == DType::BFloat16 &&
+         vectors_of(problem.vocabulary) >
+             (problem.with_entropy ? smaller(most, kMaxVectorsWithEntropy) : most);
+}
+
+std::optional<LogProbsPlan> plan_unfiltered(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
+  constexpr int kStaticSharedBytes = 8 << 10;
+  if (!has_no_filter(problem) || prefers_histogram(problem, device)) return {};
+  const auto fits = [&](const LogProbsPlan& plan) {
+    return 16 * plan.shared_vectors() + kStaticSharedBytes <= device.shared_bytes;
+  };
+  if (const auto plan = split_few_rows(problem.vocabulary, device); plan && fits(*plan)) return plan;
+  if (const auto plan = split_many_rows(problem.vocabulary, device); fits(plan)) return plan;
+  return {};
 }
 
 }  // namespace
@@ -25,14 +94,17 @@ CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary) {
   return {counts_values, round_up(counts_values ? CpuListPlan::kShortKeys : vocabulary.columns, 16) + 16};
 }
 
-LogProbsPlan plan_log_probs(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
+LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
+  const Vocabulary& vocabulary = problem.vocabulary;
+  if (const auto plan = plan_unfiltered(problem, device)) return *plan;
   if (vocabulary.format.dtype != DType::BFloat16 || vocabulary.replays)
-    return {false, 1, LogProbsPlan::kThreads};
+    return {LogProbsPlan::Kernel::General, 1, LogProbsPlan::kThreads};
   const int cluster = cluster_for(vocabulary, device);
   // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
   const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
                      device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;
-  return {true, cluster, alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
+  return {LogProbsPlan::Kernel::Histogram, cluster,
+          alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
 }
 
 std::vector<Pass> plan_sharded_passes(const LogProbsProblem& problem, bool saves) {

@@ -26,16 +26,25 @@ CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary);
 
 // The CUDA forward pass on one rank.
 struct LogProbsPlan {
+  enum class Kernel : uint8_t {
+    Unfiltered,  // holds the row on chip between its two passes
+    Histogram,   // counts each bfloat16 value
+    General,
+  };
   static constexpr int kThreads = 512;
   static constexpr int kMaxCluster = 8;
   static constexpr int kHistogramBins = 16384;
+  static constexpr int kRegisterVectors = 8;  // of 16 bytes, that a thread of the unfiltered kernel holds
 
-  bool histogram;  // whether the kernel that counts each bfloat16 value runs
-  int cluster;     // blocks to a row
+  Kernel kernel;
+  int cluster;  // blocks to a row
   int threads;
+  int vectors = 0;  // that a block of the unfiltered kernel holds
+
+  int shared_vectors() const { return larger(vectors - kRegisterVectors * threads, 0); }
 };
 
-LogProbsPlan plan_log_probs(const Vocabulary& vocabulary, const gpu::DeviceInfo& device);
+LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInfo& device);
 
 // The passes over a sharded vocabulary, each followed by a collective, and then Pass::Done. They depend on
 // the options alone, so all ranks find the same.

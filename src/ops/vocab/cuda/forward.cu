@@ -1,13 +1,15 @@
 // Log-probs on one rank, a block per token. ops/vocab/pass.h has the algorithm.
 //
-// bfloat16 rows are read once, into a histogram with a bin for each value (value_histogram.cuh). When rows
-// are few, a cluster of blocks shares each, and its first block finishes. Other dtypes, replayed sets, and
-// the rows that the histogram leaves in doubt take the general search (worker.cuh).
+// A call with no filter has a kernel of its own (unfiltered.cu). Otherwise bfloat16 rows are read once, into
+// a histogram with a bin for each value (value_histogram.cuh). When rows are few, a cluster of blocks shares
+// each, and its first block finishes. Other dtypes, replayed sets, and the rows that the histogram leaves in
+// doubt take the general search (worker.cuh).
 //
 // All warps have the same role. Dynamic shared memory holds the TokenState and then either the histogram or
 // the general search's WorkerMemory.
 #include "cuda/ptx/memory.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "ops/vocab/cuda/unfiltered.h"
 #include "ops/vocab/cuda/value_histogram.cuh"
 #include "ops/vocab/cuda/worker.cuh"
 
@@ -83,8 +85,9 @@ __global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
 
 template <>
 void LogProbsProblem::run<Backend::Cuda>(const Context& context) const {
-  const LogProbsPlan plan = plan_log_probs(vocabulary, device_info(context));
-  if (plan.histogram) {
+  const LogProbsPlan plan = plan_log_probs(*this, device_info(context));
+  if (plan.kernel == LogProbsPlan::Kernel::Unfiltered) return launch_unfiltered(context, *this, plan);
+  if (plan.kernel == LogProbsPlan::Kernel::Histogram) {
     return launch(
         context, plan.threads == kMaxThreads ? histogram_kernel<kMaxThreads> : histogram_kernel<kThreads>,
         {vocabulary.tokens * plan.cluster, plan.threads, kSharedBytesWith<EitherMemory>, plan.cluster}, *this,

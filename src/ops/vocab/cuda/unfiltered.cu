@@ -1,0 +1,223 @@
+// Log-probs with no filter, in one read of the logits.
+//
+// Masses are integers relative to the row's best logit, so their sum needs a second pass. Between the two,
+// the row stays on chip: a cluster of blocks shares it, and each thread holds its vectors in registers and,
+// beyond those, in shared memory. The integers are those of the other kernels, so the results have the same
+// bits.
+//
+// All warps have the same role. Each sends its maximum to every block of the cluster, and its sums to the
+// first, whose first warp finishes the token. Dynamic shared memory holds the logits, and a thread reads only
+// what it copied there itself.
+#include "ops/vocab/cuda/unfiltered.h"
+
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/runtime/launch.cuh"
+#include "ops/vocab/cuda/cluster.cuh"
+#include "ops/vocab/cuda/row_stream.cuh"
+#include "ops/vocab/selection.h"
+
+namespace moesaic {
+namespace {
+
+using namespace gpu;
+
+// The sum of `to_mass` over up to 2047 values from 0 to 1. Converting each would double the load on the
+// special-function unit, so additions round a value instead: to a multiple of 2^-20, and what is left of it
+// to a multiple of 2^-41. The two integers are then the low bits of the floats.
+class MassAccumulator {
+ public:
+  __device__ __forceinline__ void add(float relative) {
+    const float high = relative + kHighBias;
+    const float low = relative + ((kHighBias + kLowBias) - high);
+    high_ += __float_as_uint(high) - __float_as_uint(kHighBias);
+    low_ += __float_as_uint(low) - __float_as_uint(kLowBias);
+  }
+  __device__ __forceinline__ uint64_t total() const {
+    return (uint64_t{high_} << 21) + static_cast<int32_t>(low_);
+  }
+
+ private:
+  static_assert(kUnitMass == 0x1p41F);
+  static constexpr float kHighBias = 0x1.8p3F;
+  static constexpr float kLowBias = 0x1.8p-18F;
+
+  uint32_t high_ = 0;
+  uint32_t low_ = 0;
+};
+
+// A thread's share of one part of a row, which is cut into parts of `share` vectors. Constructing it starts
+// all the loads.
+template <class T>
+class ResidentLogits {
+ public:
+  using Vector128 = typename RowStream<T>::Vector128;
+
+  __device__ __forceinline__ ResidentLogits(const RowStream<T>& row, int part, int share) {
+    vectors_ = min(share, row.vectors - part * share);
+    const Vector128* first = reinterpret_cast<const Vector128*>(row.row + row.head) + part * share;
+#pragma unroll
+    for (int j = 0; j < kRegisterVectors; ++j) {
+      if (index(j) < vectors_) registers_[j] = Vector128::load(reinterpret_cast<const T*>(first + index(j)));
+    }
+    for (int i = index(kRegisterVectors); i < vectors_; i += blockDim.x)
+      __pipeline_memcpy_async(shared(i), first + i, sizeof(uint4));
+    __pipeline_commit();
+    if (part == 0) row.for_each_leftover([&](int column) { leftover_ = to_float(row.row[column]); });
+  }
+
+  // Waits for the loads. Returns NaN if there is one.
+  __device__ __forceinline__ float largest() const {
+    __pipeline_wait_prior(0);
+    float top = leftover_;
+    for_each_vector(
+        [&](const Vector128& vector) { top = MaxKeepingNaN{}(top, RowStream<T>::largest_in(vector)); });
+    return top;
+  }
+
+  template <bool kWithSpread>
+  __device__ __forceinline__ MassSums sums(Tempering tempering) const {
+    MassAccumulator mass;
+    MassAccumulator spread;
+    const auto add = [&](float logit) {
+      // Only the spread needs a finite exponent.
+      const float exponent =
+          kWithSpread ? tempering.exponent(logit) : (logit - tempering.top) * tempering.rate;
+      const float relative = Math<float>::exp2(exponent);
+      mass.add(relative);
+      if (kWithSpread) spread.add(relative * -exponent);
+    };
+    for_each_vector([&](const Vector128& vector) {
+#pragma unroll
+      for (int i = 0; i < RowStream<T>::kWidth; ++i) add(vector[i]);
+    });
+    add(leftover_);
+    return {mass.total(), spread.total()};
+  }
+
+ private:
+  static constexpr int kRegisterVectors = LogProbsPlan::kRegisterVectors;
+
+  static __device__ __forceinline__ int index(int j) { return j * blockDim.x + threadIdx.x; }
+  static __device__ __forceinline__ uint4* shared(int i) {
+    extern __shared__ uint4 beyond_registers[];
+    return beyond_registers + (i - kRegisterVectors * blockDim.x);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_vector(const Visit& visit) const {
+#pragma unroll
+    for (int j = 0; j < kRegisterVectors; ++j) {
+      if (index(j) < vectors_) visit(registers_[j]);
+    }
+#pragma unroll 2
+    for (int i = index(kRegisterVectors); i < vectors_; i += blockDim.x)
+      visit(Vector128::load(reinterpret_cast<const T*>(shared(i))));
+  }
+
+  int vectors_;  // in the block's part
+  Vector128 registers_[kRegisterVectors];
+  float leftover_ = -kInfinity;
+};
+
+// Gathers kWords words from each warp of a cluster, in shared memory.
+template <int kWords>
+class WarpGather {
+ public:
+  // One thread of a receiving block calls it, before the cluster's barrier.
+  __device__ __forceinline__ void prepare(int parts) { barrier_.expect(kWords * warps(parts)); }
+
+  // The whole block calls it, with words on which each warp agrees. They go to the first `receivers` blocks.
+  __device__ __forceinline__ void send(const uint64_t (&words)[kWords], int part, int parts, int receivers) {
+    const int warp = warps(part) + threadIdx.x / kWarp;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if (parts > 1 && lane_id() < receivers) barrier_.store(lane_id(), &slots_[i][warp], words[i]);
+      if (parts == 1 && lane_id() == 0) slots_[i][warp] = words[i];
+    }
+    if (parts == 1) __syncthreads();
+  }
+
+  // Waits for all warps, and returns this lane's share of their words `i`, combined by `op`.
+  template <class Op>
+  __device__ __forceinline__ uint64_t receive(int i, int parts, Op op) {
+    if (parts > 1) barrier_.wait();
+    uint64_t word = 0;
+#pragma unroll 1
+    for (int warp = lane_id(); warp < warps(parts); warp += kWarp) word = op(word, slots_[i][warp]);
+    return word;
+  }
+
+ private:
+  static __device__ __forceinline__ int warps(int blocks) { return blocks * (blockDim.x / kWarp); }
+
+  ClusterMbarrier barrier_;
+  uint64_t slots_[kWords][LogProbsPlan::kMaxCluster * kMaxThreads / kWarp];
+};
+
+// What the host works out once, in place of every warp.
+struct RowSplit {
+  int parts;
+  int share;   // vectors to a part
+  float rate;  // see Tempering
+};
+
+template <class T, bool kWithSpread>
+__global__ void __launch_bounds__(kMaxThreads)
+    unfiltered_kernel(const __grid_constant__ LogProbsProblem problem, const RowSplit split) {
+  __shared__ WarpGather<1> tops;
+  __shared__ WarpGather<kWithSpread ? 2 : 1> totals;
+  const Vocabulary& vocabulary = problem.vocabulary;
+  const int parts = split.parts;
+  const int64_t token = cluster_index();
+  const int part = block_in_cluster();
+  const bool leads = part == 0 && threadIdx.x == 0;
+  const T* first_logit = vocabulary.logits.at<T>(token);
+  const void* target_address = vocabulary.targets.rows.at(token);
+  if (threadIdx.x == 0) prefetch_to_l2(target_address);
+  if (parts > 1) {
+    if (threadIdx.x == 0) tops.prepare(parts);
+    if (leads) totals.prepare(parts);
+    cluster_arrive_relaxed();
+  }
+  pdl_trigger_and_wait();
+
+  const int64_t target = load_index(target_address, vocabulary.targets.dtype, 0);
+  const RowStream<T> row(first_logit, target == problem.ignore_index ? 0 : vocabulary.columns);
+  const ResidentLogits<T> logits(row, part, split.share);
+  const T target_logit = leads && target >= 0 && target < row.columns ? row.row[target] : T{};
+  if (parts > 1) cluster_wait();
+
+  tops.send({reduce_lanes(key_keeping_nan(logits.largest()), Max{})}, part, parts, parts);
+  const float top = key_value(reduce_lanes(static_cast<uint32_t>(tops.receive(0, parts, Max{})), Max{}));
+
+  MassSums sums = logits.template sums<kWithSpread>({top, split.rate});
+  if constexpr (kWithSpread) {
+    totals.send({warp_sum(sums.mass), warp_sum(sums.spread)}, part, parts, 1);
+  } else {
+    totals.send({warp_sum(sums.mass)}, part, parts, 1);
+  }
+  if (part != 0 || threadIdx.x >= kWarp) return;
+
+  Selection<Math<float>> selection;
+  selection.begin(problem, target, {.temperature = problem.temperature.scalar});
+  if (selection.is_live()) selection.set_max(top, to_float(target_logit));
+  sums.mass = warp_sum(totals.receive(0, parts, Sum{}));
+  if constexpr (kWithSpread) sums.spread = warp_sum(totals.receive(1, parts, Sum{}));
+  selection.set_total(sums, sums);
+  if (leads) selection.finish(problem, token, 0);
+}
+
+}  // namespace
+
+void launch_unfiltered(const Context& context, const LogProbsProblem& problem, const LogProbsPlan& plan) {
+  const Vocabulary& vocabulary = problem.vocabulary;
+  const Launch shape{vocabulary.tokens * plan.cluster, plan.threads, plan.shared_vectors() * sizeof(uint4),
+                     plan.cluster};
+  const RowSplit split{plan.cluster, plan.vectors, Tempering::rate_of(problem.temperature.scalar)};
+  with_float_type_and_flag(vocabulary.format.dtype, problem.with_entropy, [&](auto type, auto with_spread) {
+    launch(context, unfiltered_kernel<decltype(type), with_spread()>, shape, problem, split);
+  });
+}
+
+}  // namespace moesaic
