@@ -111,7 +111,7 @@ struct Selection {
 
   MOESAIC_HOST_DEVICE void set_max(float row_top, float logit_of_target) {
     tempering.top = full_top = row_top;
-    target_logit = logit_of_target;
+    target_logit = logit_of_target + 0.F;  // -0 becomes 0, as it does where the logit travels as a key
     if (!(row_top > -kInfinity && row_top < kInfinity)) status = Status::BadRow;
   }
 
