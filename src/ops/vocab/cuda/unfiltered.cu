@@ -75,24 +75,24 @@ class ResidentLogits {
     return top;
   }
 
-  template <bool kWithSpread>
+  template <bool kWithEntropy>
   __device__ __forceinline__ MassSums sums(Tempering tempering) const {
     MassAccumulator mass;
-    MassAccumulator spread;
+    MassAccumulator entropy_sum;
     const auto add = [&](float logit) {
-      // Only the spread needs a finite exponent.
+      // Only the entropy needs a finite exponent.
       const float exponent =
-          kWithSpread ? tempering.exponent(logit) : (logit - tempering.top) * tempering.rate;
+          kWithEntropy ? tempering.exponent(logit) : (logit - tempering.top) * tempering.rate;
       const float relative = Math<float>::exp2(exponent);
       mass.add(relative);
-      if (kWithSpread) spread.add(relative * -exponent);
+      if (kWithEntropy) entropy_sum.add(relative * -exponent);
     };
     for_each_vector([&](const Vector128& vector) {
 #pragma unroll
       for (int i = 0; i < RowStream<T>::kWidth; ++i) add(vector[i]);
     });
     add(leftover_);
-    return {mass.total(), spread.total()};
+    return {mass.total(), entropy_sum.total()};
   }
 
  private:
@@ -162,11 +162,11 @@ struct RowSplit {
   float rate;  // see Tempering
 };
 
-template <class T, bool kWithSpread>
+template <class T, bool kWithEntropy>
 __global__ void __launch_bounds__(kMaxThreads)
     unfiltered_kernel(const __grid_constant__ LogProbsProblem problem, const RowSplit split) {
   __shared__ WarpGather<1> tops;
-  __shared__ WarpGather<kWithSpread ? 2 : 1> totals;
+  __shared__ WarpGather<kWithEntropy ? 2 : 1> totals;
   const Vocabulary& vocabulary = problem.vocabulary;
   const int parts = split.parts;
   const int64_t token = cluster_index();
@@ -191,9 +191,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   tops.send({reduce_lanes(key_keeping_nan(logits.largest()), Max{})}, part, parts, parts);
   const float top = key_value(reduce_lanes(static_cast<uint32_t>(tops.receive(0, parts, Max{})), Max{}));
 
-  MassSums sums = logits.template sums<kWithSpread>({top, split.rate});
-  if constexpr (kWithSpread) {
-    totals.send({warp_sum(sums.mass), warp_sum(sums.spread)}, part, parts, 1);
+  MassSums sums = logits.template sums<kWithEntropy>({top, split.rate});
+  if constexpr (kWithEntropy) {
+    totals.send({warp_sum(sums.mass), warp_sum(sums.entropy_sum)}, part, parts, 1);
   } else {
     totals.send({warp_sum(sums.mass)}, part, parts, 1);
   }
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   selection.begin(problem, target, {.temperature = problem.temperature.scalar});
   if (selection.is_live()) selection.set_max(top, to_float(target_logit));
   sums.mass = warp_sum(totals.receive(0, parts, Sum{}));
-  if constexpr (kWithSpread) sums.spread = warp_sum(totals.receive(1, parts, Sum{}));
+  if constexpr (kWithEntropy) sums.entropy_sum = warp_sum(totals.receive(1, parts, Sum{}));
   selection.set_total(sums, sums);
   if (leads) selection.finish(problem, token, 0);
 }
