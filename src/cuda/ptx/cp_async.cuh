@@ -5,7 +5,8 @@
 
 namespace moesaic::gpu {
 
-// Copies 16 bytes past L1, or writes 16 zeros if `present` is false.
+// Copies 16 bytes past L1, or writes 16 zeros if `present` is false. Not for a kernel launched in
+// clusters, where the mask below would drop the rank that is part of an address.
 template <Eviction kEviction = Eviction::First>
 __device__ __forceinline__ void cp_async(void* shared, const void* global, bool present = true) {
   // The mask changes no address. It keeps ptxas 13.0 from moving a term of it to a uniform register, which
