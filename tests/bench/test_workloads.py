@@ -11,7 +11,7 @@ from moesaic.bench.families.log_probs import OneRank
 from moesaic.bench.results import Result, Run
 from moesaic.bench.workload import Backward, map_tensors, tensors_in
 
-SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity": 48}
+SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity": 48, "sequences": 4}
 
 
 def shrink(workload):

@@ -48,6 +48,8 @@ class LogProbs(Workload):
         logits = torch.empty(self.tokens, self.vocabulary, dtype=self.dtype).normal_(std=_LOGIT_SPREAD)
         # The best of a 32nd of the row ranks about 32nd: mostly inside the kept set, sometimes outside.
         targets = logits[:, : self.vocabulary // 32].argmax(-1)
+        if self.rows == "equal":  # the highest ids are kept
+            targets = self.vocabulary - 1 - targets
         logits = _as_kind(logits, targets, self.rows)
         return {"logits": logits, "targets": targets, "top_k": self.top_k, "top_p": self.top_p}
 
@@ -97,7 +99,8 @@ def _as_kind(logits: Tensor, targets: Tensor, rows: Rows) -> Tensor:
     if rows == "max 0":
         return logits.sub_(logits.amax(-1, keepdim=True))
     if rows == "max 300":
-        return logits.scatter_(-1, targets[:, None], 300.0)
+        # With a rival, the right answer is not a plain 0.
+        return logits.scatter_(-1, torch.stack([targets, targets + 1], -1), 300.0)
     return logits.zero_() if rows == "equal" else logits
 
 
