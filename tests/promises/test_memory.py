@@ -102,7 +102,8 @@ def largest_allocation(device, call):
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
-    return max(event.self_cpu_memory_usage for event in profiler.events())
+    # The raw events, because an op's own figure is net of what it freed.
+    return max(event.nbytes() for event in profiler.profiler.kineto_results.events())
 
 
 def test_layers_of_very_different_lengths_need_little_memory(device):
