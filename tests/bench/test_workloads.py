@@ -19,7 +19,10 @@ def shrink(workload):
         return dataclasses.replace(workload, forward=shrink(workload.forward))
     if isinstance(workload, OneRank):
         return dataclasses.replace(workload, whole=shrink(workload.whole))
-    return dataclasses.replace(workload, **{name: n for name, n in SMALL.items() if hasattr(workload, name)})
+    sizes = {name: n for name, n in SMALL.items() if hasattr(workload, name)}
+    if (getattr(workload, "top_k", None) or 0) > SMALL["vocabulary"]:
+        sizes["top_k"] = workload.top_k // 10
+    return dataclasses.replace(workload, **sizes)
 
 
 def cases(device_type):
@@ -37,6 +40,10 @@ def spoiled(output):
     if output.dtype == torch.float8_e4m3fn:
         return (output.view(torch.uint8) ^ 0x80).view(output.dtype)
     return output * 1.25 if output.is_floating_point() else output + 1
+
+
+def has_ties(x):
+    return x.is_floating_point() and x.dim() > 1 and (x.itemsize == 2 or torch.equal(x, x.bfloat16().float()))
 
 
 @pytest.mark.parametrize("label", WORKLOADS)
@@ -57,7 +64,7 @@ def test_the_check_passes_the_kernel_and_no_spoiled_output(label, device):
 def test_baselines_compute_the_same_function(label):
     workload = WORKLOADS[label]
     # Noise, since the baselines break ties as they please.
-    inputs = map_tensors(lambda x: x + torch.rand(x.shape) / 64 if x.itemsize == 2 else x, workload.inputs())
+    inputs = map_tensors(lambda x: x + torch.rand(x.shape) / 64 if has_ties(x) else x, workload.inputs())
     workload.check(inputs, run(workload, workload.pytorch(), inputs))
 
 

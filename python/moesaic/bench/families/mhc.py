@@ -8,7 +8,7 @@ import torch
 
 from moesaic import reference
 
-from ..agreement import require_close
+from ..agreement import Mismatch, require_close
 from ..case import Case
 from ..workload import Backward, Inputs, Outputs, Workload, in_float64, tensors_in
 
@@ -129,18 +129,20 @@ class Head(_Mhc):
         return self._residual() | self._weights(head=True)
 
 
-class NormBackward(Backward):
+class RoundedBackward(Backward):
     def check(self, inputs: Inputs, outputs: Outputs) -> None:
-        """The norm cancels most of the gradient of `pre`, so fn's follows the rounding of the norm's input.
+        """A few rows of fn's gradient are far larger than the rest, and show the forward pass's roundings.
 
-        That one is compared with the reference that rounds there too.
+        That gradient is held to the bound of docs/guarantees.md: three times what they cost the reference.
         """
-        expected, rounded = (
-            tensors_in(self.bind(self.reference(), x)()) for x in (in_float64(inputs), inputs)
-        )
+        exact, rounded = (tensors_in(self.bind(self.reference(), x)()) for x in (in_float64(inputs), inputs))
         fn = self.forward.differentiable.index("fn")
-        expected[fn] = rounded[fn]
-        require_close(outputs, expected, self.tolerance)
+        error, noise = ((each[fn] - exact[fn]).abs().max() for each in (outputs, rounded))
+        if not error <= 1e-4 * exact[fn].abs().max() + 3 * noise:
+            raise Mismatch(
+                f"the gradient of fn is off by {error:.3g}, and the rounded reference's by {noise:.3g}"
+            )
+        require_close(outputs[:fn] + outputs[fn + 1 :], exact[:fn] + exact[fn + 1 :], self.tolerance)
 
 
 _HIDDEN = (4096, 7168)
@@ -186,7 +188,7 @@ def _shifted_form() -> Iterator[Workload]:
 
 
 def _other_shapes() -> Iterator[Workload]:
-    yield NormBackward(PostPre(_LARGEST, 4096, norm=True))
+    yield RoundedBackward(PostPre(_LARGEST, 4096, norm=True))
     for large in (
         PostPre(_LARGEST, 4096, dtype=torch.float16),
         PostPre(_LARGEST, 4096, dtype=torch.float32),
@@ -194,7 +196,7 @@ def _other_shapes() -> Iterator[Workload]:
         PostPre(_LARGEST // 2, 4096, streams=8),
         PostPre(_LARGEST // 4, 16384),
     ):
-        yield from (replace(large, tokens=16), large, Backward(large))
+        yield from (replace(large, tokens=16), large, RoundedBackward(large))
 
 
 def cpu_cases() -> Iterator[Case]:
