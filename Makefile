@@ -15,7 +15,7 @@ BUILD := build/main
 PIP_INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-compile
 # Editable, and without a build of its own: one CMake tree serves both the package and the C++ tests.
 INSTALL_PACKAGE := $(PIP_INSTALL) --config-settings=wheel.cmake=false --editable
-CONFIGURE := "$(BIN)/cmake" -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
+CONFIGURE := "$(BIN)/cmake" -S . -B $(BUILD) -G Ninja --no-warn-unused-cli -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
 	-DPython_EXECUTABLE="$(BIN)/python" -DMOESAIC_CUDA_NEEDS_CARD=ON \
 	-DMOESAIC_TORCH_BINDING=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_ARGS)
 COMPILE := "$(BIN)/cmake" --build $(BUILD) --parallel $(JOBS)
