@@ -119,6 +119,16 @@ def test_no_filter_has_the_same_bits_as_numbers_and_as_tensors(device, dtype, vo
         )
 
 
+@pytest.mark.parametrize("options", [*FILTERS, {"top_k": 50, "entropy": "full"}])
+def test_the_cpu_gives_the_same_bits_whether_or_not_it_counts_values(options):
+    """Long bf16 rows go through a histogram. Their fp32 copies are summed and listed logit by logit."""
+    logits = hard_rows(70001, torch.bfloat16, "cpu")
+    targets = likely_targets(logits)
+    assert_same_bits(
+        *(moesaic.log_probs_and_entropy(each, targets, **options) for each in (logits, logits.float()))
+    )
+
+
 @pytest.mark.parametrize("order", ["top_k_first", "joint"])
 @pytest.mark.parametrize("ties", TIES)
 def test_kept_set_with_options_for_each_token(device, dtype, ties, order):

@@ -87,11 +87,17 @@ std::optional<LogProbsPlan> plan_unfiltered(const LogProbsProblem& problem, cons
 
 }  // namespace
 
-// Counting each 16-bit value pays once a row is much longer than the scan of the counts.
+// The histogram takes a third of the time of an exponential for each logit, plus a fixed time for its bins
+// and for the values that occur, of which float16 has several times more.
 CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary) {
-  const bool counts_values =
-      vocabulary.format.bits() == 16 && vocabulary.columns >= CpuListPlan::kShortKeys / 8;
-  return {counts_values, round_up(counts_values ? CpuListPlan::kShortKeys : vocabulary.columns, 16) + 16};
+  constexpr int64_t kBins = CpuListPlan::kShortKeys;
+  const int columns = vocabulary.columns;
+  const bool counts_values = vocabulary.format.bits() == 16 && columns >= kBins / 8;
+  const bool bfloat16 = vocabulary.format.dtype == DType::BFloat16;
+  return {.counts_values = counts_values,
+          .counts_for_sums = counts_values && columns >= (bfloat16 ? kBins : 8 * kBins),
+          .small_top_k = smaller(columns / 256, bfloat16 ? 256 : 512),
+          .capacity = round_up(counts_values ? kBins : columns + 1, 16) + 16};
 }
 
 LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {

@@ -12,13 +12,17 @@ namespace moesaic {
 struct LogProbsProblem;
 struct Vocabulary;
 
-// A CPU worker turns a row into a list of keys and a list of their counts.
+// A CPU worker turns a row into a list of keys and a list of their counts. It takes the logits one by one, or
+// counts equal values first, in a histogram of all 16-bit values.
 struct CpuListPlan {
   static constexpr int64_t kShortKeys = 1 << 16;
 
-  bool counts_values;  // whether equal values are merged first, in a histogram of all 16-bit values
+  bool counts_values;
+  bool counts_for_sums;  // whether the histogram pays even where no threshold is searched for
+  int small_top_k;       // up to which top-k has so few candidates that they are taken one by one
   int64_t capacity;
 
+  bool counts_values_for(int top_k) const { return counts_values && (top_k == 0 || top_k > small_top_k); }
   int64_t words() const { return 2 * capacity + (counts_values ? kShortKeys : 0); }
 };
 

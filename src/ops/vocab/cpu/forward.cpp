@@ -1,7 +1,10 @@
-// A row becomes a list of keys and counts in one read; every pass then runs over that list.
+// One thread takes a token. The maximum and the sums are read from the row itself, and a search for a
+// threshold first lists the keys that can matter. Once there is a list, every pass that it covers runs over
+// it instead.
 #include <algorithm>
 
 #include "cpu/parallel.h"
+#include "ops/vocab/cpu/key_list.h"
 #include "ops/vocab/stages.h"
 
 namespace moesaic {
@@ -13,12 +16,6 @@ struct VectorExp {
   static float exp2(float x) { return Math<Floats>::exp2(splat(x))[0]; }
 };
 
-MOESAIC_HOST_DEVICE Floats values_of(KeyFormat format, Bits keys) {
-  if (format.dtype == DType::Float32) return bit_cast<Floats>(keys ^ (((keys >> 31) - 1U) | 0x80000000U));
-  const Bits bits = keys >= 0x8000U ? keys ^ 0x8000U : keys ^ 0xffffU;
-  return format.dtype == DType::BFloat16 ? bit_cast<Floats>(bits << 16) : from_halves(narrow(bits));
-}
-
 class Worker {
  public:
   Selection<VectorExp> selection{};
@@ -28,8 +25,8 @@ class Worker {
       : problem_(problem),
         vocabulary_(problem.vocabulary),
         token_(token),
-        keys_(problem.scratch + worker * problem.lists.words()),
-        counts_(keys_ + problem.lists.capacity) {}
+        row_(vocabulary_, token),
+        list_(problem.lists, problem.scratch + worker * problem.lists.words()) {}
 
   template <class Step>
   static void on_leader(const Step& step) {
@@ -48,27 +45,31 @@ class Worker {
 
   void absorb(Pass pass) { selection.absorb(problem_, pass, words); }
 
+  // A list of the whole row serves every pass, so making it first saves reading the row again.
+  void count_values_if_needed() {
+    if (!selection.is_live()) return;
+    const bool searches = selection.top_k > 0 || selection.has_top_p();
+    const bool sums_row = searches ? selection.joint : !vocabulary_.replays;
+    if ((searches && problem_.lists.counts_values_for(selection.top_k)) ||
+        ((sums_row || vocabulary_.full_entropy) && problem_.lists.counts_for_sums))
+      list_.fill(row_, 0);
+  }
+
   void scan_row(Pass pass) {
     std::fill_n(words, kMaxPassWords, 0);
     const PassFilter filter(selection, pass);
-    const ReplayedKeys replayed{vocabulary_, token_};
+    if (pass.kind == Pass::Max) return scan_max(filter);
+    if (pass.is_digit()) {
+      if (list_.is_empty()) list_.fill(row_, selection.top_k);
+      return list_.for_each_vector([&](Bits keys, Bits counts) { add(filter, keys, counts); });
+    }
     if (pass.kind == Pass::Total && vocabulary_.replays) {
-      for_each_vector_of(replayed, [&](Bits keys, Bits counts) { add(filter, keys, counts); });
+      scan_list(ReplayedKeys{vocabulary_, token_}, pass);
     } else {
-      for_each_vector_of_row([&](Bits keys, Bits counts) { add(filter, keys, counts); });
+      scan_sums(filter.tempering, filter.lowest, words);
     }
-    if (pass.kind == Pass::Total && vocabulary_.full_entropy) {
-      for_each_vector_of_row([&](Bits keys, Bits counts) {
-        add_sums(filter.full_tempering, -kInfinity, keys, counts, words + 2);
-      });
-    }
-    if (pass.kind != Pass::Max) return;
-    words[kTargetKey] = replayed.key_of(selection.target);
-    for (int i = 0; i < replayed.size(); ++i) {
-      words[kKeptTopKey] = larger<uint64_t>(words[kKeptTopKey], replayed[i].key);
-      words[kKeptVerdict] = larger<uint64_t>(words[kKeptVerdict], replayed.verdict(i, selection.target));
-      words[kKeptChecksum] += replayed.checksum(i);
-    }
+    if (pass.kind == Pass::Total && vocabulary_.full_entropy)
+      scan_sums(filter.full_tempering, -kInfinity, words + 2);
   }
 
   template <class List>
@@ -90,14 +91,7 @@ class Worker {
 
   uint32_t count_ties_before() const {
     const ColumnRange range = columns_before(vocabulary_, selection.target);
-    Ints ties{};
-    with_float_type(vocabulary_.format.dtype, [&](auto type) {
-      const auto* row = vocabulary_.logits.at<decltype(type)>(token_) + range.begin;
-      for_each_vector(range.end - range.begin, [&](int64_t i, int count) {
-        ties -= load(row + i, count, kNaN) == selection.target_logit;
-      });
-    });
-    return sum_lanes(ties);
+    return row_.count_equal(range.begin, range.end, selection.target_logit);
   }
 
   void list_best(void* best) {
@@ -106,7 +100,7 @@ class Worker {
     if (!selection.is_live()) return;
     const uint32_t threshold = vocabulary_.format.key(selection.threshold);
     int slot = 0;
-    for_each_vector_of_row([&](Bits keys, Bits counts) {
+    list_.for_each_vector([&](Bits keys, Bits counts) {
       for_each_lane(keys > threshold, [&](int lane) {
         for (uint32_t i = 0; i < counts[lane]; ++i) store_key(best, vocabulary_.format, slot++, keys[lane]);
       });
@@ -114,6 +108,31 @@ class Worker {
   }
 
  private:
+  void scan_max(const PassFilter& filter) {
+    if (list_.covers(-kInfinity)) {
+      list_.for_each_vector([&](Bits keys, Bits counts) { add(filter, keys, counts); });
+    } else {
+      words[kRowTopKey] = row_.top_key();
+    }
+    const ReplayedKeys replayed{vocabulary_, token_};
+    words[kTargetKey] = replayed.key_of(selection.target);
+    for (int i = 0; i < replayed.size(); ++i) {
+      words[kKeptTopKey] = larger<uint64_t>(words[kKeptTopKey], replayed[i].key);
+      words[kKeptVerdict] = larger<uint64_t>(words[kKeptVerdict], replayed.verdict(i, selection.target));
+      words[kKeptChecksum] += replayed.checksum(i);
+    }
+  }
+
+  void scan_sums(Tempering tempering, float lowest, uint64_t* to) {
+    if (!list_.covers(lowest) && problem_.lists.counts_for_sums) list_.fill(row_, 0);
+    if (list_.covers(lowest))
+      return list_.for_each_vector(
+          [&](Bits keys, Bits counts) { add_sums(tempering, lowest, keys, counts, to); });
+    const MassSums sums = row_.sums(tempering, lowest, problem_.with_entropy);
+    to[0] = sums.mass;
+    to[1] = sums.entropy_sum;
+  }
+
   void add_sums(Tempering tempering, float lowest, Bits keys, Bits counts, uint64_t* to) const {
     const Floats logits = values_of(vocabulary_.format, keys);
     const Ints included = (logits >= lowest) & (counts != 0U);
@@ -166,52 +185,11 @@ class Worker {
     });
   }
 
-  template <class Visit>
-  __attribute__((flatten)) void for_each_vector_of_row(const Visit& visit) {
-    if (listed_ < 0) list_row();
-    for (int i = 0; i < listed_; i += kLanes)
-      visit(load_lanes<Bits>(keys_ + i), load_lanes<Bits>(counts_ + i));
-  }
-
-  __attribute__((noinline)) void list_row() {
-    listed_ = problem_.lists.counts_values ? list_distinct_values() : list_columns();
-    store_lanes(keys_ + listed_, Bits{});
-    store_lanes(counts_ + listed_, Bits{});
-  }
-
-  int list_columns() {
-    const int columns = vocabulary_.columns;
-    with_float_type(vocabulary_.format.dtype, [&](auto type) {
-      const auto* row = vocabulary_.logits.at<decltype(type)>(token_);
-      for (int i = 0; i < columns; ++i) keys_[i] = KeyFormat::of(row[i]);
-    });
-    std::fill_n(counts_, columns, 1);
-    return columns;
-  }
-
-  int list_distinct_values() {
-    uint32_t* histogram = counts_ + problem_.lists.capacity;
-    std::fill_n(histogram, CpuListPlan::kShortKeys, 0);
-    const auto* row = vocabulary_.logits.at<uint16_t>(token_);
-    const int columns = vocabulary_.columns;
-#pragma GCC unroll 8
-    for (int i = 0; i < columns; ++i) ++histogram[row[i]];
-    int size = 0;
-    for (uint32_t first = 0; first < CpuListPlan::kShortKeys; first += kLanes) {
-      for_each_lane(load_lanes<Bits>(histogram + first) != 0U, [&](int lane) {
-        keys_[size] = KeyFormat::of_short(first + lane);
-        counts_[size++] = histogram[first + lane];
-      });
-    }
-    return size;
-  }
-
   const LogProbsProblem& problem_;
   const Vocabulary& vocabulary_;
   int64_t token_;
-  uint32_t* keys_;
-  uint32_t* counts_;
-  int listed_ = -1;
+  LogitRow row_;
+  KeyList list_;
 };
 
 }  // namespace
@@ -221,6 +199,7 @@ void LogProbsProblem::run<kBackend>(const Context& context) const {
   parallel_for(context, vocabulary.tokens, vocabulary.columns, [&](int64_t token, int index) {
     Worker worker(*this, token, index);
     worker.selection.begin(*this, token);
+    worker.count_values_if_needed();
     run_row_pass(worker, *this, {Pass::Max});
     run_row_pass(worker, *this, {Pass::RowMass});
     run_passes(worker, {Pass::Max}, whole_plan(*this, worker.selection),
