@@ -58,13 +58,18 @@ class Silu<float> {
   }
 };
 
+// Gates above the limit all have one SiLU, `at_limit`, so the others can be looked up where they lie.
 template <class T>
-MOESAIC_HOST_DEVICE Pair<T> limited_product(const Activation& activation, const Silu<T>& silu, const T* gate,
-                                            const T* up, int count) {
-  T capped[kPairLanes];
-  store(capped, load_pair(gate, count).map([&](Floats x) { return activation.capped_gate(x); }));
-  return silu(capped, kPairLanes) *
-         load_pair(up, count).map([&](Floats x) { return activation.capped_up(x); });
+MOESAIC_HOST_DEVICE Pair<T> limited_product(const Activation& activation, const Silu<T>& table,
+                                            Floats at_limit, const T* gate, const T* up, int count) {
+  const Pair<T> gates = load_pair(gate, count);
+  const Pair<T> ups = load_pair(up, count).map([&](Floats x) { return activation.capped_up(x); });
+  if constexpr (sizeof(T) == 4)
+    return gates.map([&](Floats x) { return silu(activation.capped_gate(x)); }) * ups;
+  const Pair<T> unlimited = table(gate, count);
+  return Pair<T>{gates.first > activation.limit ? at_limit : unlimited.first,
+                 gates.second > activation.limit ? at_limit : unlimited.second} *
+         ups;
 }
 
 // A row of an input, and the row after it to prefetch.
@@ -93,7 +98,10 @@ void activate(const Activation activation, const InputRow<T> row, int64_t column
     });
   };
   if (activation.is_limited()) {
-    write([=](int64_t i, int count) { return limited_product(activation, silu, gate + i, up + i, count); });
+    const Floats at_limit = rounded<T>(moesaic::silu(rounded<T>(splat(activation.limit))));
+    write([=](int64_t i, int count) {
+      return limited_product(activation, silu, at_limit, gate + i, up + i, count);
+    });
   } else {
     write([=](int64_t i, int count) { return silu(gate + i, count) * load_pair(up + i, count); });
   }
