@@ -72,6 +72,18 @@ MOESAIC_HOST_DEVICE Shorts narrow(Bits x) { return __builtin_convertvector(x, Sh
 }  // namespace MOESAIC_ISA
 }  // namespace moesaic::cpu
 
+#if MOESAIC_VECTOR_BYTES == 32
+// Against a constant, GCC would compare and blend. These instructions treat NaN and zeros the same way.
+template <>
+MOESAIC_HOST_DEVICE moesaic::cpu::Floats moesaic::larger(cpu::Floats a, cpu::Floats b) {
+  return _mm256_max_ps(b, a);
+}
+template <>
+MOESAIC_HOST_DEVICE moesaic::cpu::Floats moesaic::smaller(cpu::Floats a, cpu::Floats b) {
+  return _mm256_min_ps(b, a);
+}
+#endif
+
 template <>
 struct moesaic::Math<moesaic::cpu::Floats> {
   using Floats = cpu::Floats;
@@ -109,6 +121,18 @@ MOESAIC_HOST_DEVICE Ints lane_indices() {
   Ints indices{};
   for (int i = 0; i < kLanes; ++i) indices[i] = i;
   return indices;
+}
+
+// Lane i of the result is lane `sources[i] % kLanes` of the vector.
+template <class Vector>
+MOESAIC_HOST_DEVICE Vector permute(Vector vector, Ints sources) {
+#ifdef __clang__
+  Vector result{};
+  for (int i = 0; i < kLanes; ++i) result[i] = vector[sources[i] % kLanes];
+  return result;
+#else
+  return __builtin_shuffle(vector, sources);
+#endif
 }
 
 template <class Vector>
@@ -151,6 +175,15 @@ MOESAIC_HOST_DEVICE Floats load(const T* from, int count = kLanes, float padding
   return lane_indices() < count ? values : splat(padding);
 }
 
+// `load(row + first, count, padding)` for short rows, where copying the last few elements would take longer
+// than all the rest. It reads the whole vector that ends with them instead, if the row has one.
+template <class T>
+MOESAIC_HOST_DEVICE Floats load_from_row(const T* row, int64_t first, int count, float padding = 0) {
+  if (count == kLanes || first < kLanes) return load(row + first, count, padding);
+  const Floats last = load(row + first + count - kLanes);
+  return lane_indices() < count ? permute(last, lane_indices() + (kLanes - count)) : splat(padding);
+}
+
 template <class T>
 MOESAIC_HOST_DEVICE void store(T* to, Floats values, int count = kLanes) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -185,13 +218,7 @@ __attribute__((flatten)) MOESAIC_HOST_DEVICE void for_each_vector(int64_t size, 
 // Combines all lanes in a fixed tree.
 template <int kDistance = kLanes / 2, class Vector, class Combine>
 MOESAIC_HOST_DEVICE auto reduce_lanes(Vector vector, const Combine& combine) {
-  Vector partner{};
-#ifdef __clang__
-  for (int i = 0; i < kLanes; ++i) partner[i] = vector[i ^ kDistance];
-#else
-  partner = __builtin_shuffle(vector, lane_indices() ^ kDistance);
-#endif
-  const Vector combined = combine(vector, partner);
+  const Vector combined = combine(vector, permute(vector, lane_indices() ^ kDistance));
   if constexpr (kDistance == 1) {
     return combined[0];
   } else {

@@ -257,6 +257,15 @@ def test_logits_that_differ_in_their_last_bits(device, experts, top_k, ties):
         assert_same_bits(ids, reference.route(logits.double(), top_k, ties=ties)[1])
 
 
+@pytest.mark.parametrize(("experts", "top_k"), [(33, 8), (47, 1), (1000, 8), (4096, 16), (4096, 64)])
+def test_best_logits_where_the_cpus_bound_is_loose(experts, top_k):
+    """The bound comes from the maxima of interleaved columns, and overlooks the last few experts."""
+    index = torch.arange(experts)
+    for favoured in (index % 16 == 3, index >= experts - 7):
+        logits = normal(32, experts, device="cpu") + 10 * favoured
+        assert_same_bits(moesaic.route(logits, top_k)[1], reference.route(logits.double(), top_k)[1])
+
+
 def test_weights_are_not_recovered_from_biased_scores(device):
     logits, bias = torch.tensor([[-17.0, -18, -30, -30], [12, 12, 0, 0]], device=device)
     weights, ids = moesaic.route(logits, 2, score="sigmoid", bias=bias)

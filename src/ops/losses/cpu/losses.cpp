@@ -3,6 +3,7 @@
 #include "cpu/parallel.h"
 #include "ops/losses/problem.h"
 #include "shared/cpu/expert_row.h"
+#include "shared/cpu/top_k.h"
 
 namespace moesaic {
 namespace {
@@ -22,11 +23,11 @@ struct Row {
   float logsumexp() const { return top + std::log(sum); }
 };
 
+// `sums` is padded to whole vectors.
 void add_probabilities(const LossInputs& inputs, const Row& row, float weight, float* sums) {
   const Floats share = splat(weight * inverse_score_sum(inputs.score, row.sum));
-  for_each_vector(inputs.experts, [&](int64_t e, int count) {
-    store(sums + e, fma(load(row.scores + e), share, load(sums + e, count)), count);
-  });
+  for (int e = 0; e < inputs.experts; e += kLanes)
+    store(sums + e, fma(load(row.scores + e), share, load(sums + e)));
 }
 
 void add_top_k(const LossInputs& inputs, const Row& row, float weight, float* picks) {
@@ -37,7 +38,8 @@ void add_top_k(const LossInputs& inputs, const Row& row, float weight, float* pi
   for (int j = 0; j < inputs.top_k; ++j) picks[ids[j]] += weight;
 }
 
-void add_token(const LossPartialsProblem& problem, int layer, int64_t token, float* sums) {
+void add_token(const LossPartialsProblem& problem, int layer, int64_t token, float* sums,
+               float* probabilities) {
   const LossInputs& inputs = problem.inputs;
   const float weight = inputs.weight(token);
   if (weight == 0) return;
@@ -47,7 +49,7 @@ void add_token(const LossPartialsProblem& problem, int layer, int64_t token, flo
     sums[0] += weight * row.logsumexp() * row.logsumexp();
     return;
   }
-  add_probabilities(inputs, row, weight, sums);
+  add_probabilities(inputs, row, weight, probabilities);
   float* picks = sums + inputs.experts;
   if (!problem.has_ids) return add_top_k(inputs, row, weight, picks);
   for (int j = 0; j < inputs.top_k; ++j) {
@@ -56,11 +58,22 @@ void add_token(const LossPartialsProblem& problem, int layer, int64_t token, flo
   }
 }
 
+void sum_chunk(const LossPartialsProblem& problem, const LossChunk& chunk, float* sums) {
+  const LossInputs& inputs = problem.inputs;
+  const int columns = inputs.z ? 0 : inputs.experts;
+  float probabilities[kMaxExperts];
+  std::fill_n(probabilities, round_up(columns, kLanes), 0.F);
+  std::fill_n(sums, inputs.sums_width(), 0.F);
+  for (int64_t token = chunk.begin; token < chunk.end; ++token)
+    add_token(problem, chunk.layer, token, sums, probabilities);
+  std::copy_n(probabilities, columns, sums);
+}
+
 // Overwrites the row's scores with its gradient.
 void differentiate(const LossInputs& inputs, Row& row, const float* coefficients, float weight) {
   const float inverse = inverse_score_sum(inputs.score, row.sum);
   const auto slopes = [&](int64_t e, int count) {
-    return inputs.z ? splat(2 * row.logsumexp() * coefficients[0]) : load(coefficients + e, count);
+    return inputs.z ? splat(2 * row.logsumexp() * coefficients[0]) : load_from_row(coefficients, e, count);
   };
   Floats dot{};
   if (!inputs.z)
@@ -81,9 +94,7 @@ void LossPartialsProblem::run<kBackend>(const Context& context) const {
                [&](int index, int /*worker*/) {
                  const LossChunk chunk = inputs.chunk(index);
                  note_segment(index, chunk);
-                 std::fill_n(sums(index), inputs.sums_width(), 0.F);
-                 for (int64_t token = chunk.begin; token < chunk.end; ++token)
-                   add_token(*this, chunk.layer, token, sums(index));
+                 sum_chunk(*this, chunk, sums(index));
                });
 }
 

@@ -3,6 +3,7 @@
 #include "cpu/parallel.h"
 #include "ops/routing/route_problem.h"
 #include "shared/cpu/expert_row.h"
+#include "shared/cpu/top_k.h"
 
 namespace moesaic {
 namespace {
@@ -38,38 +39,33 @@ struct Picks {
   }
 };
 
-// How many of the padded keys reach `bound`, which is above 0.
-int count_reaching(const uint32_t* keys, int count, uint32_t bound) {
-  int reaching = 0;
-  for (int first = 0; first < count; first += kLanes)
-    reaching += __builtin_popcount(lane_mask(load_lanes<Bits>(keys + first) >= bound));
-  return reaching;
-}
-
-// A key that `k` of the padded keys reach, or more if they tie with it. It is found one bit at a time.
-uint32_t threshold_key(const uint32_t* keys, int count, int k) {
-  uint32_t threshold = 0;
-  for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-    const int reaching = count_reaching(keys, count, threshold | bit);
-    threshold |= reaching >= k ? bit : 0;
-    if (reaching == k) break;
-  }
-  return threshold;
+// Each lane finds its two best keys. The group's second is the best that remains once its best is taken out.
+uint32_t group_key(const RouteProblem& problem, const uint32_t* keys, int size) {
+  if (size < kLanes) return problem.group_key(keys, size);
+  Bits best{};
+  Bits second{};
+  for_each_vector(size, [&](int64_t first, int count) {
+    const Bits ending_here = load_lanes<Bits>(keys + first + count - kLanes);
+    const Bits next = lane_indices() >= kLanes - count ? ending_here : Bits{};
+    second = larger(second, smaller(best, next));
+    best = larger(best, next);
+  });
+  const uint32_t top = max_lane(best);
+  const int top_lane = __builtin_ctz(lane_mask(best == top));
+  return problem.group_key(top, max_lane(lane_indices() == top_lane ? second : best));
 }
 
 void drop_weak_groups(const RouteProblem& problem, uint32_t* keys) {
-  const int64_t size = problem.gate.experts / problem.groups;
+  const int size = problem.gate.experts / problem.groups;
   uint32_t group_keys[kMaxExperts + kLanes];
-  for (int g = 0; g < problem.groups; ++g)
-    group_keys[g] = problem.group_key(keys + g * size, static_cast<int>(size));
+  for (int64_t g = 0; g < problem.groups; ++g) group_keys[g] = group_key(problem, keys + g * size, size);
   store_lanes(group_keys + problem.groups, Bits{});
-  const uint32_t threshold = threshold_key(group_keys, problem.groups, problem.top_groups);
-  int places_for_ties = problem.top_groups - count_reaching(group_keys, problem.groups, threshold + 1);
-  for (int i = 0; i < problem.groups; ++i) {
-    const int g = problem.highest_wins ? problem.groups - 1 - i : i;
-    const bool stays = group_keys[g] == threshold ? places_for_ties-- > 0 : group_keys[g] > threshold;
-    if (!stays) std::fill_n(keys + g * size, size, 0);
-  }
+  mark_top_k(group_keys, problem.groups, problem.top_groups, problem.highest_wins,
+             [&](int64_t g, bool stays) {
+               // A mask, since a branch on `stays` would be mispredicted half of the time.
+               const uint32_t mask = 0U - static_cast<uint32_t>(stays);
+               for (int i = 0; i < size; ++i) keys[g * size + i] &= mask;
+             });
 }
 
 // Returns whether the ranking met NaN.
@@ -80,7 +76,7 @@ bool select_experts(const RouteProblem& problem, Row& row, int32_t* ids) {
     const auto* bias = static_cast<const float*>(problem.bias);
     for_each_vector(gate.experts, [&](int64_t e, int count) {
       const Floats score = load(row.scores + e) * inverse;
-      store(row.scores + e, bias != nullptr ? score + load(bias + e, count) : score);
+      store(row.scores + e, bias != nullptr ? score + load_from_row(bias, e, count) : score);
     });
   }
   uint32_t keys[kMaxExperts];
