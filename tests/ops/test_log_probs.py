@@ -119,7 +119,7 @@ def test_no_filter_has_the_same_bits_as_numbers_and_as_tensors(device, dtype, vo
         )
 
 
-@pytest.mark.parametrize("options", [*FILTERS, {"top_k": 50, "entropy": "full"}])
+@pytest.mark.parametrize("options", [*FILTERS, *EXTREME_FILTERS, {"top_k": 50, "entropy": "full"}])
 def test_the_cpu_gives_the_same_bits_whether_or_not_it_counts_values(options):
     """Long bf16 rows go through a histogram. Their fp32 copies are summed and listed logit by logit."""
     logits = hard_rows(70001, torch.bfloat16, "cpu")
@@ -127,6 +127,17 @@ def test_the_cpu_gives_the_same_bits_whether_or_not_it_counts_values(options):
     assert_same_bits(
         *(moesaic.log_probs_and_entropy(each, targets, **options) for each in (logits, logits.float()))
     )
+
+
+def test_the_cpu_finds_a_top_p_edge_among_masses_that_round_up():
+    """Each logit of -29 has 0.56 units of mass, rounded to 1, so an estimate of the edge misses it."""
+    vocab = 70001
+    logits = torch.full((2, vocab), -29.0).index_fill(1, torch.tensor(0), 0.0)
+    targets = torch.tensor([vocab - 1, 1])
+    top_p = 1 - 0.75 * vocab * 2.0**-41
+    counted, listed = (moesaic.log_probs(each, targets, top_p=top_p) for each in (logits.bfloat16(), logits))
+    assert listed.isfinite().tolist() == [True, False]
+    assert_same_bits(listed, counted)
 
 
 @pytest.mark.parametrize("order", ["top_k_first", "joint"])

@@ -96,6 +96,7 @@ CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary) {
   const bool bfloat16 = vocabulary.format.dtype == DType::BFloat16;
   return {.counts_values = counts_values,
           .counts_for_sums = counts_values && columns >= (bfloat16 ? kBins : 8 * kBins),
+          .narrows_top_p = columns >= 512,
           .small_top_k = smaller(columns / 256, bfloat16 ? 256 : 512),
           .capacity = round_up(counts_values ? kBins : columns + 1, 16) + 16};
 }

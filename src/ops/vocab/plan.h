@@ -19,6 +19,7 @@ struct CpuListPlan {
 
   bool counts_values;
   bool counts_for_sums;  // whether the histogram pays even where no threshold is searched for
+  bool narrows_top_p;    // whether a row is long enough to list only the logits near the top-p threshold
   int small_top_k;       // up to which top-k has so few candidates that they are taken one by one
   int64_t capacity;
 

@@ -5,6 +5,7 @@
 
 #include "cpu/parallel.h"
 #include "ops/vocab/cpu/key_list.h"
+#include "ops/vocab/cpu/top_p_window.h"
 #include "ops/vocab/stages.h"
 
 namespace moesaic {
@@ -53,6 +54,28 @@ class Worker {
     if ((searches && problem_.lists.counts_values_for(selection.top_k)) ||
         ((sums_row || vocabulary_.full_entropy) && problem_.lists.counts_for_sums))
       list_.fill(row_, 0);
+  }
+
+  // Without a top-k, the top-p search would list the whole row. The row's maximum must be known.
+  void list_top_p_window_if_needed() {
+    const bool lists_row = selection.wants({Pass::TopP}) && selection.top_k == 0 && list_.is_empty();
+    if (!lists_row || !problem_.lists.narrows_top_p) return;
+    const Tempering tempering = selection.tempering;
+    const ExponentHistogram histogram(row_, tempering);
+    // Under a mask, so few logits have mass that listing them all is quicker than summing the row.
+    if (histogram.count() < row_.columns() / 16)
+      return list_.fill(row_, tempering, ExponentHistogram::whole_range());
+    const ExponentRange window = histogram.window_for(selection.top_p);
+    const auto [above, below] = row_.masses_outside(tempering, window);
+    list_.fill(row_, tempering, window);
+    uint64_t inside[2] = {};
+    list_.for_each_vector(
+        [&](Bits keys, Bits counts) { add_sums(tempering, -kInfinity, keys, counts, inside); });
+    const uint64_t goal = selection.top_p_goal(above + inside[0] + below);
+    // The histogram does not round as masses do, which matters for a p within 1e-7 of 1.
+    if (goal <= above || goal > above + inside[0]) return list_.fill(row_, 0);
+    selection.above = above;
+    selection.outside = above + below;
   }
 
   void scan_row(Pass pass) {
@@ -202,6 +225,7 @@ void LogProbsProblem::run<kBackend>(const Context& context) const {
     worker.count_values_if_needed();
     run_row_pass(worker, *this, {Pass::Max});
     run_row_pass(worker, *this, {Pass::RowMass});
+    worker.list_top_p_window_if_needed();
     run_passes(worker, {Pass::Max}, whole_plan(*this, worker.selection),
                [&](Pass pass) { worker.scan_row(pass); });
     finish_on_one_rank(worker, *this, token);

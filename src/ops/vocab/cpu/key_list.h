@@ -35,8 +35,29 @@ class KeyList {
   __attribute__((noinline)) void fill(const LogitRow& row, int top_k) {
     if (plan_.counts_values_for(top_k) || !list_from(row, top_k > 0 ? row.top_k_bound(top_k) : -kInfinity))
       list_distinct_values(row);
-    store_lanes(keys_ + size_, Bits{});
-    store_lanes(counts_ + size_, Bits{});
+    pad();
+  }
+
+  // Lists only the logits in the range. A run of equal ones shares an entry, so all-equal rows stay short.
+  __attribute__((noinline)) void fill(const LogitRow& row, Tempering tempering, ExponentRange range) {
+    const KeyFormat format = row.format();
+    int size = 0;
+    row.scan(0, row.columns(), -kInfinity, [&](Floats logits) {
+      const Ints held = range.holds(tempering.exponent(logits));
+      if (lane_mask(held) == 0) return;
+      const Bits keys = keys_of(format, logits);
+      if (size > 0 && lane_mask(held & (keys != keys_[size - 1])) == 0) {
+        counts_[size - 1] += __builtin_popcount(lane_mask(held));
+        return;
+      }
+      for_each_lane(held, [&](int lane) {
+        keys_[size] = keys[lane];
+        counts_[size++] = 1;
+      });
+    });
+    size_ = size;
+    lowest_ = kNaN;
+    pad();
   }
 
   // Calls `visit(keys, counts)`. Lanes past the end count 0 times.
@@ -46,6 +67,11 @@ class KeyList {
   }
 
  private:
+  void pad() {
+    store_lanes(keys_ + size_, Bits{});
+    store_lanes(counts_ + size_, Bits{});
+  }
+
   // Logits on the bound share one entry, so masked and all-equal rows stay short. Gives up, and returns
   // false, once counting values would be quicker.
   bool list_from(const LogitRow& row, float bound) {

@@ -7,33 +7,36 @@
 namespace moesaic::cpu {
 inline namespace MOESAIC_ISA {
 
-// The sum of `to_mass` over vectors of numbers from 0 to 1. Vector units do not convert to 64-bit integers,
-// so each mass is split exactly into a multiple of 2^21 and the rest, which are summed in 32-bit lanes.
-class MassAccumulator {
- public:
-  static constexpr int kCapacity = 1024 * kLanes;  // numbers, before a lane could overflow
-
-  MOESAIC_HOST_DEVICE void add(Floats relative) {
-    const Floats scaled = relative * (kUnitMass / kSplit);
+// The sum of `to_mass` over the vectors `relative(i)` of numbers from 0 to 1. Vector units do not convert to
+// 64-bit integers, so each mass is split exactly into a multiple of 2^21 and the rest, which are summed in
+// 32-bit lanes. Those and their sum hold 1024 numbers.
+template <class Relative>
+MOESAIC_HOST_DEVICE uint64_t sum_masses(int count, const Relative& relative) {
+  constexpr float kSplit = 0x1p21F;
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  Ints high_sum{};
+  Ints low_sum{};
+  for (int i = 0; i < count; ++i) {
+    const Floats scaled = relative(i) * (kUnitMass / kSplit);
     const Floats high = scaled + kRounder;
     const Floats low = fma(scaled - (high - kRounder), splat(kSplit), splat(kRounder));
-    high_ += Ints(high) - bit_cast<int32_t>(kRounder);
-    low_ += Ints(low) - bit_cast<int32_t>(kRounder);
+    high_sum += Ints(high) - bit_cast<int32_t>(kRounder);
+    low_sum += Ints(low) - bit_cast<int32_t>(kRounder);
   }
+  return sum_lanes(high_sum) * static_cast<int64_t>(kSplit) + sum_lanes(low_sum);
+}
 
-  uint64_t sum() const {
-    int64_t total = 0;
-    for (int lane = 0; lane < kLanes; ++lane)
-      total += high_[lane] * static_cast<int64_t>(kSplit) + low_[lane];
-    return total;
-  }
+// The logits whose tempered exponents are above `low`, and up to `high`.
+struct ExponentRange {
+  float high;
+  float low;
 
- private:
-  static constexpr float kSplit = 0x1p21F;
-  static constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  Ints holds(Floats exponents) const { return (exponents > low) & (exponents <= high); }
+};
 
-  Ints high_{};
-  Ints low_{};
+struct MassesOutside {
+  uint64_t above;
+  uint64_t below;
 };
 
 class LogitRow {
@@ -69,26 +72,21 @@ class LogitRow {
   // The sums over the logits from `lowest` on. None may be above `tempering.top`.
   MassSums sums(Tempering tempering, float lowest, bool with_entropy) const {
     MassSums sums{};
-    for (int begin = 0; begin < columns_; begin += MassAccumulator::kCapacity) {
-      const int end = smaller(begin + MassAccumulator::kCapacity, columns_);
-      MassAccumulator mass;
-      MassAccumulator entropy;
-      // One loop would be a single long chain of dependent instructions, and a third slower than these.
-      for (int first = begin; first < end; first += kBlockVectors * kLanes) {
-        Floats exponents[kBlockVectors];
-        Floats relative[kBlockVectors];
-        int count = 0;
-        scan(first, smaller(first + kBlockVectors * kLanes, end), -kInfinity, [&](Floats logits) {
-          exponents[count++] = tempering.exponent(logits >= lowest ? logits : splat(-kInfinity));
-        });
-        for (int i = 0; i < count; ++i) relative[i] = Math<Floats>::exp2(exponents[i]);
-        for (int i = 0; i < count; ++i) mass.add(relative[i]);
-        for (int i = 0; with_entropy && i < count; ++i) entropy.add(relative[i] * -exponents[i]);
-      }
-      sums.mass += mass.sum();
-      sums.entropy_sum += entropy.sum();
-    }
+    for_each_block(tempering, lowest, [&](const Floats* exponents, const Floats* relative, int count) {
+      sums.mass += sum_masses(count, [&](int i) { return relative[i]; });
+      if (with_entropy)
+        sums.entropy_sum += sum_masses(count, [&](int i) { return relative[i] * -exponents[i]; });
+    });
     return sums;
+  }
+
+  MassesOutside masses_outside(Tempering tempering, ExponentRange range) const {
+    MassesOutside masses{};
+    for_each_block(tempering, -kInfinity, [&](const Floats* exponents, const Floats* relative, int count) {
+      masses.above += sum_masses(count, [&](int i) { return exponents[i] > range.high ? relative[i] : 0; });
+      masses.below += sum_masses(count, [&](int i) { return exponents[i] <= range.low ? relative[i] : 0; });
+    });
+    return masses;
   }
 
   // A logit that at least `k` reach, or -inf: the least of the maxima of k or more disjoint sets of columns.
@@ -114,6 +112,23 @@ class LogitRow {
 
  private:
   static constexpr int kBlockVectors = 64;
+  static_assert(kBlockVectors * kLanes <= 1024, "sum_masses would overflow");
+
+  // Calls `visit(exponents, relative, count)` on blocks of `count` vectors, with the logits under `lowest`
+  // masked. One loop would be a single long chain of dependent instructions, and a third slower than these.
+  template <class Visit>
+  __attribute__((flatten)) void for_each_block(Tempering tempering, float lowest, const Visit& visit) const {
+    for (int first = 0; first < columns_; first += kBlockVectors * kLanes) {
+      Floats exponents[kBlockVectors];
+      Floats relative[kBlockVectors];
+      int count = 0;
+      scan(first, smaller(first + kBlockVectors * kLanes, columns_), -kInfinity, [&](Floats logits) {
+        exponents[count++] = tempering.exponent(logits >= lowest ? logits : splat(-kInfinity));
+      });
+      for (int i = 0; i < count; ++i) relative[i] = Math<Floats>::exp2(exponents[i]);
+      visit(exponents, relative, count);
+    }
+  }
 
   const void* data_;
   KeyFormat format_;
