@@ -138,6 +138,31 @@ MOESAIC_HOST_DEVICE Vector permute(Vector vector, Ints sources) {
 template <class Vector>
 inline constexpr int kLanesOf = sizeof(Vector) / sizeof(Vector{}[0]);
 
+// The first `bytes` of a vector. AVX-512 moves them under a mask. Without one they go through the stack,
+// where a wide load has to wait for the narrower stores before it.
+template <class Vector>
+MOESAIC_HOST_DEVICE Vector load_bytes(const void* from, size_t bytes) {
+  Vector part{};
+#if MOESAIC_VECTOR_BYTES == 64
+  const __m512i whole = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+  std::memcpy(&part, &whole, sizeof(part));
+#else
+  std::memcpy(&part, from, bytes);
+#endif
+  return part;
+}
+
+template <class Vector>
+MOESAIC_HOST_DEVICE void store_bytes(void* to, Vector part, size_t bytes) {
+#if MOESAIC_VECTOR_BYTES == 64
+  if constexpr (sizeof(part) == 64) {
+    _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, __m512i(part));
+    return;
+  }
+#endif
+  std::memcpy(to, &part, bytes);
+}
+
 // The first `count` lanes from memory, and zeros after them.
 template <class Vector>
 MOESAIC_HOST_DEVICE Vector load_lanes(const void* from, int count = kLanesOf<Vector>) {
@@ -146,9 +171,7 @@ MOESAIC_HOST_DEVICE Vector load_lanes(const void* from, int count = kLanesOf<Vec
     std::memcpy(&whole, from, sizeof(whole));
     return whole;
   }
-  Vector part{};
-  std::memcpy(&part, from, count * sizeof(part[0]));
-  return part;
+  return load_bytes<Vector>(from, count * sizeof(Vector{}[0]));
 }
 
 template <class Vector>
@@ -156,8 +179,7 @@ MOESAIC_HOST_DEVICE void store_lanes(void* to, Vector vector, int count = kLanes
   if (count == kLanesOf<Vector>) {
     std::memcpy(to, &vector, sizeof(vector));
   } else {
-    const Vector part = vector;
-    std::memcpy(to, &part, count * sizeof(part[0]));
+    store_bytes(to, vector, count * sizeof(vector[0]));
   }
 }
 
