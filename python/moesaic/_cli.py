@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import os
 import signal
@@ -52,10 +53,10 @@ def _bench(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     run = Run.start(device, with_peers=not (arguments.no_peers or series))
     for _ in report.follow(run, runner.measure_all(run, cases, device, arguments.baseline), cases):
-        if arguments.json:  # after every case, so that an interrupted run keeps its figures
-            with _writing("--json", arguments.json):
-                run.save(arguments.json)
+        _save(run, arguments.json)  # after every case, so that an interrupted run keeps its figures
     if series:
+        cliffs.retime_suspects(run, series, functools.partial(runner.time_again, run, device))
+        _save(run, arguments.json)
         print("\n".join(cliffs.summary(run, series)))
     if arguments.plot:
         from .bench import plot
@@ -66,6 +67,12 @@ def _bench(arguments: argparse.Namespace) -> int:
             else:
                 plot.draw(run, run.results, arguments.plot)
     return 1 if any(result.error for result in run.results) else 0
+
+
+def _save(run: Run, path: Path | None) -> None:
+    if path:
+        with _writing("--json", path):
+            run.save(path)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,7 +6,7 @@ import pytest
 
 from moesaic import _cli
 from moesaic.bench import cliffs, sweep
-from moesaic.bench.results import Result
+from moesaic.bench.results import Result, Run
 
 
 def found(points):
@@ -29,6 +29,20 @@ def test_latency_and_proportional_growth_are_no_cliffs():
 def test_variants_are_compared_with_the_usual_call():
     assert found({"usual": (10, 100), "float32": (20, 200), "float16": (40, 100), "fast": (1, 100)}) == [
         ("float16", "usual")
+    ]
+
+
+def test_timing_again_clears_a_spike_and_keeps_a_step():
+    series = sweep.select("cpu", ["swiglu"], quick=True)[0]
+    labels = [workload.label for workload in series.points.values()]
+    true_us = {label: 10 if index < 5 else 20 for index, label in enumerate(labels)}
+    results = [Result("swiglu", label, us=true_us[label], moved_bytes=1) for label in labels]
+    results[1].us = 100
+    run = Run("", "", 1, results=results)
+    cliffs.retime_suspects(run, [series], lambda workload: true_us[workload.label] + 1)
+    assert [result.us for result in results[:6]] == [10, 11, 10, 10, 10, 20]
+    assert [place for place, *_ in cliffs.cliffs(cliffs.timed_points(run, series))] == [
+        list(series.points)[5]
     ]
 
 

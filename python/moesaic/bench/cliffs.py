@@ -1,13 +1,15 @@
 """Finds the points of a sweep that are much slower than their neighbours, or slower than PyTorch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 from .report import figure
 from .results import Result, Run
 from .sweep import Series
+from .workload import Workload
 
 CLIFF = 1.5
+_RETRIES = 3
 
 
 def timed_points(run: Run, series: Series) -> dict[int | str, Result]:
@@ -33,6 +35,15 @@ def cliffs(points: dict[int | str, Result]) -> Iterator[tuple[int | str, int | s
         ratios = {other: slowdown(points[place], points[other]) for own, other in pairs if own == place}
         if ratios and ratios[worst := max(ratios, key=ratios.__getitem__)] > CLIFF:
             yield place, worst, ratios[worst]
+
+
+def retime_suspects(run: Run, sweep: Sequence[Series], time_us: Callable[[Workload], float | None]) -> None:
+    """Times both sides of each cliff again and keeps their best, since a busy machine makes false cliffs."""
+    for _ in range(_RETRIES):
+        for series in sweep:
+            points = timed_points(run, series)
+            for place in dict.fromkeys(place for *pair, _ in cliffs(points) for place in pair):
+                points[place].us = min(filter(None, (points[place].us, time_us(series.points[place]))))
 
 
 def summary(run: Run, sweep: Sequence[Series]) -> Iterator[str]:

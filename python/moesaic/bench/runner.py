@@ -1,6 +1,7 @@
 """Checks and times cases."""
 
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,12 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
                 worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             run.results.append(result)
             yield result
+
+
+def time_again(run: Run, device: torch.device, workload: Workload) -> float | None:
+    """moesaic's time alone, which is not added to `run`."""
+    [result] = measure_all(dataclasses.replace(run, results=[]), [Case(workload)], device, "none")
+    return result.us
 
 
 def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[str]) -> tuple[Result, bool]:
