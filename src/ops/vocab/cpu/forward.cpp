@@ -64,10 +64,10 @@ class Worker {
     const ExponentHistogram histogram(row_, tempering);
     // Under a mask, so few logits have mass that listing them all is quicker than summing the row.
     if (histogram.count() < row_.columns() / 16)
-      return list_.fill(row_, tempering, ExponentHistogram::whole_range());
+      return list_.fill_range(row_, tempering, ExponentHistogram::whole_range());
     const ExponentRange window = histogram.window_for(selection.top_p);
     const auto [above, below] = row_.masses_outside(tempering, window);
-    list_.fill(row_, tempering, window);
+    list_.fill_range(row_, tempering, window);
     uint64_t inside[2] = {};
     list_.for_each_vector(
         [&](Bits keys, Bits counts) { add_sums(tempering, -kInfinity, keys, counts, inside); });

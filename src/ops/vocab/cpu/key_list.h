@@ -39,7 +39,7 @@ class KeyList {
   }
 
   // Lists only the logits in the range. A run of equal ones shares an entry, so all-equal rows stay short.
-  __attribute__((noinline)) void fill(const LogitRow& row, Tempering tempering, ExponentRange range) {
+  __attribute__((noinline)) void fill_range(const LogitRow& row, Tempering tempering, ExponentRange range) {
     const KeyFormat format = row.format();
     int size = 0;
     row.scan(0, row.columns(), -kInfinity, [&](Floats logits) {
