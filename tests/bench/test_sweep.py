@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
 
+import moesaic
 from moesaic import _cli
-from moesaic.bench import cliffs, sweep
+from moesaic.bench import cliffs, runner, sweep
 from moesaic.bench.results import Result, Run
 
 
@@ -44,6 +46,15 @@ def test_timing_again_clears_a_spike_and_keeps_a_step():
     assert [place for place, *_ in cliffs.cliffs(cliffs.timed_points(run, series))] == [
         list(series.points)[5]
     ]
+
+
+def test_a_wrong_result_while_timing_again_is_reported(monkeypatch):
+    workload = sweep.select("cpu", ["swiglu"], quick=True)[0].points[1]
+    swiglu = moesaic.swiglu
+    monkeypatch.setattr(moesaic, "swiglu", lambda *args, **options: swiglu(*args, **options) + 1)
+    run = Run("", "", 1)
+    assert runner.time_again(run, torch.device("cpu"), workload) is None
+    assert f"{workload.label}: wrong result" in "\n".join(cliffs.summary(run, []))
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"], ids=["host", "card"])

@@ -55,5 +55,7 @@ def summary(run: Run, sweep: Sequence[Series]) -> Iterator[str]:
     yield from found
     yield f"{len(found)} points are over {CLIFF} times slower than a neighbour"
     for result in run.results:
+        if result.error:
+            yield f"{result.label}: {result.error}"
         if result.us and result.pytorch_us and result.us > result.pytorch_us:
             yield f"{result.label}: {figure(result.us / result.pytorch_us)} times slower than PyTorch"

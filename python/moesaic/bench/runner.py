@@ -44,8 +44,10 @@ def measure_all(run: Run, cases: Sequence[Case], device: torch.device, baseline:
 
 
 def time_again(run: Run, device: torch.device, workload: Workload) -> float | None:
-    """moesaic's time alone, which is not added to `run`."""
+    """moesaic's time alone. Only a failure is added to `run`."""
     [result] = measure_all(dataclasses.replace(run, results=[]), [Case(workload)], device, "none")
+    if result.error:
+        run.results.append(result)
     return result.us
 
 
