@@ -29,6 +29,8 @@ class Result:
     moved_bytes: int = 0
     extra_bytes: int | None = None
     contenders: dict[str, float] = field(default_factory=dict)
+    """Each contender's fastest form."""
+    forms: dict[str, float] = field(default_factory=dict)
     contender_errors: dict[str, str] = field(default_factory=dict)
 
     @classmethod

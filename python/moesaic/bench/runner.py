@@ -4,20 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 from . import timing
-from .agreement import Mismatch, require_similar
+from .agreement import Mismatch
 from .case import Case
-from .peers import PEERS, Adapter
+from .peers import PEERS
+from .peers.peer import Form
 from .results import PYTORCH, Result, Run
-from .timing import Call
-from .workload import Inputs, Workload, bytes_in, tensors_in
-
-Binder = Callable[[Inputs], Call | None]
+from .workload import Function, Inputs, Workload, bytes_in, tensors_in
 
 _SLOW_CALL_US = 5000  # past this, rotation changes nothing and a contender's replays would take long
 _ERROR_LENGTH = 200
@@ -62,12 +60,14 @@ def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[st
         with device:
             sets = workload.input_sets(timing.set_count(result.moved_bytes))
         _time_kernel(case, sets, device, result)
-        for name, bind in _contenders(workload, baseline, peers):
+        for name, form in _contenders(workload, baseline, peers):
+            full_name = f"{name} ({form.name})" if form.name else name
             try:
-                if us := _time_contender(name, bind, workload, sets, device):
-                    result.contenders[name] = us
+                if us := _time_contender(name, form, workload, sets, device):
+                    result.forms[full_name] = us
+                    result.contenders[name] = min(us, result.contenders.get(name, us))
             except Exception as error:
-                result.contender_errors[name] = _summarize(error)
+                result.contender_errors[full_name] = _summarize(error)
     except Exception as error:
         result.error = _summarize(error)
     return result, _device_works(device)
@@ -97,35 +97,34 @@ def _time_kernel(case: Case, sets: Sequence[Inputs], device: torch.device, resul
         result.eager_us = timing.eager_us(calls, device)
 
 
-def _contenders(workload: Workload, baseline: str, peers: Sequence[str]) -> Iterator[tuple[str, Binder]]:
+def _contenders(workload: Workload, baseline: str, peers: Sequence[str]) -> Iterator[tuple[str, Form]]:
     pytorch = workload.pytorch()
     if pytorch is not None and baseline != "none":
-        yield "eager", functools.partial(workload.bind, pytorch)
+        yield "eager", _baseline(workload, pytorch)
         if baseline == "compiled":
             torch.compiler.reset()  # or the shapes of earlier cases use up the limit on recompilation
-            yield "compiled", functools.partial(workload.bind, torch.compile(pytorch, dynamic=False))
+            yield "compiled", _baseline(workload, torch.compile(pytorch, dynamic=False))
     for peer in PEERS:
-        if peer.name in peers and workload.has_peers and workload.op in peer.adapters:
-            yield peer.name, functools.partial(_bind_peer, peer.adapters[workload.op])
+        if peer.name in peers:
+            yield from ((peer.name, form) for form in peer.forms_of(workload))
 
 
-def _bind_peer(adapter: Adapter, inputs: Inputs) -> Call | None:
-    return adapter(**inputs)
+def _baseline(workload: Workload, function: Function) -> Form:
+    return Form(workload.op, lambda **inputs: workload.bind(function, inputs))
 
 
 def _time_contender(
-    name: str, bind: Binder, workload: Workload, sets: Sequence[Inputs], device: torch.device
+    name: str, form: Form, workload: Workload, sets: Sequence[Inputs], device: torch.device
 ) -> float | None:
     """None if the contender has no such call."""
-    first = bind(sets[0])
+    first = form.bind(sets[0])
     if first is None:
         return None
     if name not in PYTORCH:
-        theirs, ours = (tensors_in(call()) for call in (first, workload.bind(workload.kernel(), sets[0])))
-        require_similar(workload.comparable(sets[0], theirs), workload.comparable(sets[0], ours))
+        form.require_agreement(workload, sets[0], first)
     if device.type == "cuda" and timing.eager_us([first], device, seconds=0) > _SLOW_CALL_US:
         return timing.graph_us([first], replays=3)
-    return timing.typical_us([first, *filter(None, map(bind, sets[1:]))], device)
+    return timing.typical_us([first, *filter(None, map(form.bind, sets[1:]))], device)
 
 
 def _device_works(device: torch.device) -> bool:

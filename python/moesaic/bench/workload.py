@@ -115,10 +115,10 @@ class Backward(Workload):
     forward: Workload
     with_forward: bool = False
     tolerance = 2.0**-5  # the kernels differentiate at rounded intermediates, the reference at exact ones
-    has_peers = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checked_rows", self.forward.checked_rows)
+        object.__setattr__(self, "has_peers", self.forward.has_peers)
 
     @property
     def op(self) -> str:

@@ -124,6 +124,11 @@ class PlanDispatch(_Movement):
     def inputs(self) -> Inputs:
         return {"ids": self._ids(), "num_experts": self.experts}
 
+    def comparable(self, inputs: Inputs, outputs: Outputs) -> Outputs:
+        """Without the order of an expert's rows."""
+        counts, offsets, slots, picks = outputs
+        return [counts, offsets[: self.experts], inputs["ids"].flatten()[picks], picks[slots]]
+
 
 class Dispatch(_Movement):
     op = "dispatch"

@@ -1,0 +1,66 @@
+"""A peer is a library with one or more forms of some of our operations."""
+
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..agreement import require_similar
+from ..timing import Call
+from ..workload import Backward, Function, Inputs, Workload, map_tensors, tensors_in
+
+Adapter = Callable[..., Call | None]
+"""Takes a workload's inputs, converts what the peer wants in another layout, and returns the call to time,
+whose outputs are in our order. Returns None for options that the peer does not have."""
+
+
+@dataclass(frozen=True)
+class Form:
+    op: str
+    adapter: Adapter
+    name: str = ""
+    """Tells apart a peer's forms of one operation."""
+    negated: bool = False
+    """It returns losses. Changing their sign would cost it a kernel, so that is left to the comparison."""
+
+    def bind(self, inputs: Inputs) -> Call | None:
+        return self.adapter(**inputs)
+
+    def require_agreement(self, workload: Workload, inputs: Inputs, call: Call) -> None:
+        """Raises `Mismatch` unless the call gives what moesaic does."""
+        theirs, ours = tensors_in(call()), tensors_in(workload.bind(workload.kernel(), inputs)())
+        if self.negated:
+            theirs = [-output for output in theirs]
+        require_similar(workload.comparable(inputs, theirs), workload.comparable(inputs, ours))
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    distribution: str
+    forms: tuple[Form, ...]
+    differentiable: dict[str, Function] = field(default_factory=dict)
+    """Functions with our signatures, by operation, whose backward passes are timed."""
+
+    def version(self) -> str | None:
+        try:
+            return importlib.metadata.version(self.distribution)
+        except importlib.metadata.PackageNotFoundError:
+            return None
+
+    def forms_of(self, workload: Workload) -> Iterator[Form]:
+        if not workload.has_peers:
+            return
+        if not isinstance(workload, Backward):
+            yield from (form for form in self.forms if form.op == workload.op)
+        elif workload.op in self.differentiable:
+            yield Form(workload.op, partial(_bind_backward, workload, self.differentiable[workload.op]))
+
+
+def _bind_backward(workload: Backward, function: Function, **inputs: Any) -> Call:
+    """On copies of the outputs' gradients, since a peer may accumulate into them."""
+    copies = map_tensors(Tensor.clone, inputs["grad_outputs"])
+    return workload.bind(function, inputs | {"grad_outputs": copies})
