@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "core/backend.h"
 #include "core/formats.h"
@@ -256,6 +257,17 @@ MOESAIC_HOST_DEVICE auto sum_lanes(Vector vector) {
 template <class Vector>
 MOESAIC_HOST_DEVICE auto max_lane(Vector vector) {
   return reduce_lanes(vector, [](Vector a, Vector b) { return larger(a, b); });
+}
+
+template <int kFirst, class Vector, size_t... kLane>
+MOESAIC_HOST_DEVICE Vector alternate_lanes(Vector low, Vector high, std::index_sequence<kLane...> /*lanes*/) {
+  return __builtin_shufflevector(low, high, (2 * kLane + kFirst)...);
+}
+
+// The larger of each two adjacent lanes, those of `low` first.
+MOESAIC_HOST_DEVICE Ints max_of_neighbours(Ints low, Ints high) {
+  constexpr std::make_index_sequence<kLanes> kAll;
+  return larger(alternate_lanes<0>(low, high, kAll), alternate_lanes<1>(low, high, kAll));
 }
 
 // Calls `visit(lane)` for each lane where the condition holds, in order.

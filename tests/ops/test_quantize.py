@@ -135,15 +135,16 @@ def test_fp32_of_every_magnitude(device, eps):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("fault", [math.nan, math.inf, -math.inf])
-def test_a_faulty_group_stays_visible(device, dtype, fault, layout):
-    x = normal(2, 96, device=device, dtype=dtype)
-    x[1, 40] = fault
+@pytest.mark.parametrize("size", [16, 32, 128])
+def test_a_faulty_group_stays_visible(device, dtype, size, fault, layout):
+    x = normal(2, 3 * size, device=device, dtype=dtype)
+    x[1, size + 8] = fault
     for code in CODES:
-        check_quantize(x, 32, scale_layout=layout, **code)
-        q, scales = moesaic.quantize(x, 32, scale_layout=layout, **code)
-        assert not q.view(torch.int8)[1, 32:64].any()
-        faulty = moesaic.dequantize(q, scales, 32).isnan().view(2, 3, 32)
-        assert faulty[1, 1].all() and faulty.sum() == 32
+        check_quantize(x, size, scale_layout=layout, **code)
+        q, scales = moesaic.quantize(x, size, scale_layout=layout, **code)
+        assert not q.view(torch.int8)[1, size : 2 * size].any()
+        faulty = moesaic.dequantize(q, scales, size).isnan().view(2, 3, size)
+        assert faulty[1, 1].all() and faulty.sum() == size
 
 
 @pytest.mark.parametrize("column", [3, 128 + 3])

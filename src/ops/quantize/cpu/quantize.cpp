@@ -34,18 +34,19 @@ template <int kSize, class T>
 void quantize_chunk(const QuantizeProblem& problem, const Chunk<T> chunk) {
   const Encoding encoding = problem.encoding;  // copies, which stores cannot alias
   const ScaleWriter writer = problem.scales;
-  const int groups = chunk.width / kSize;
-  GroupScale scales[kChunk / kSize];
-  for (int g = 0; g < groups; ++g)
-    scales[g] = encoding.scale_for(largest_magnitude<kSize>(chunk.values + g * kSize));
+  const GroupScales<kSize, kChunk> scales(encoding, chunk.values, chunk.width);
   uint8_t* codes =
       problem.codes + (chunk.expert * problem.live.capacity + chunk.row) * problem.width + chunk.column;
-  for (int g = 0; g < groups; ++g) {
-    for (size_t i = 0; chunk.ahead != nullptr && i < kSize; i += kLineBytes / sizeof(T))
-      prefetch(chunk.ahead + g * kSize + i);
-    writer.write(chunk.expert, chunk.row, static_cast<int>(chunk.column / kSize) + g, scales[g].scale);
-    encode_group<kSize>(encoding, chunk.values + g * kSize, scales[g], codes + g * kSize);
-  }
+  for_each_vector<larger(kSize, kPairLanes)>(chunk.width, [&](int64_t first, int count) {
+    for (int i = 0; chunk.ahead != nullptr && i < count; i += kLineBytes / sizeof(T))
+      prefetch(chunk.ahead + first + i);
+    encode(encoding, chunk.values + first, count, scales.template multipliers<T>(first), codes + first);
+    for (int i = 0; i < count / kSize; ++i) {
+      const int64_t g = first / kSize + i;
+      writer.write(chunk.expert, chunk.row, static_cast<int>(chunk.column / kSize + g), scales[g].scale);
+      if (!scales[g].is_finite()) std::memset(codes + g * kSize, 0, kSize);
+    }
+  });
 }
 
 template <class T>
