@@ -31,7 +31,7 @@ class Sinkhorn {
   MOESAIC_HOST_DEVICE Sinkhorn(int streams, float eps, int iterations)
       : n_{streams}, eps_(eps), iterations_(iterations) {}
 
-  // From logits, in token_in_tile.
+  // From logits, in place.
   MOESAIC_HOST_DEVICE void normalize(Matrix& m) const {
     softmax_rows(m);
     run_rounds(m, 1, [](int, int, int, float) {});

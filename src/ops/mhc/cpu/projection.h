@@ -43,7 +43,7 @@ class Lookahead {
   int column_ = 0;
 };
 
-// Each token has accumulators of its own, so its sums do not depend on its token_in_tile in the tile. Blocks
+// Each token has accumulators of its own, so its sums do not depend on its place in the tile. Blocks
 // that reach past the last token or the last row of fn repeat it.
 //
 // The loops over a block carry pragmas, or GCC unrolls them too late to keep the block in registers.
