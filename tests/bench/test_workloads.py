@@ -9,6 +9,7 @@ from moesaic.bench import catalog, report
 from moesaic.bench.agreement import Mismatch, require_similar
 from moesaic.bench.families.log_probs import OneRank
 from moesaic.bench.results import Result, Run
+from moesaic.bench.settings import Setting
 from moesaic.bench.workload import Backward, map_tensors, tensors_in
 
 SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity": 48, "sequences": 4}
@@ -17,6 +18,8 @@ SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity
 def shrink(workload):
     if isinstance(workload, Backward):
         return dataclasses.replace(workload, forward=shrink(workload.forward))
+    if isinstance(workload, Setting):
+        return dataclasses.replace(workload, alone=shrink(workload.alone))
     if isinstance(workload, OneRank):
         return dataclasses.replace(workload, whole=shrink(workload.whole))
     sizes = {name: n for name, n in SMALL.items() if hasattr(workload, name)}

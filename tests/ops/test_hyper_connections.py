@@ -6,11 +6,11 @@ import pytest
 import torch
 from support.calls import capture, cotangent, evaluate, gpu_only, in_float64, map_tensors
 from support.compare import assert_near, assert_same_bits, peak
-from support.holder import multiprocessors_held
 from support.inputs import mhc_arguments, normal
 
 import moesaic
 from moesaic import compat, reference
+from moesaic.bench.holder import multiprocessors_held
 
 BF16, FP16 = torch.bfloat16, torch.float16
 # (operation, optional tensors)
@@ -162,6 +162,22 @@ def test_fp16_streams_with_weights_outside_its_range(device, tokens, size):
     exact = evaluate(reference.mhc_pre, in_float64(arguments), ["fn"])[1]["fn"]
     for rows in (slice(4), slice(4, 8), slice(8, 24)):
         assert_near(gradients["fn"][rows], exact[rows], absolute=1e-4 * peak(exact[rows]), name=str(rows))
+
+
+@pytest.mark.parametrize("loud", [0, 31, 32, 79, 80, 699])
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_fp16_streams_with_one_token_whose_gradient_dwarfs_the_rest(device, size, loud):
+    arguments = mhc_arguments("mhc_coefficients", 700, 4, 2048 if device == "cuda" else 64, FP16, device)
+    sizes = torch.full((700,), size, device=device).index_fill(
+        0, torch.tensor(loud, device=device), 1e6 * size
+    )
+
+    def uneven(output, salt):
+        return cotangent(output, salt) * sizes.view(-1, *[1] * (output.dim() - 1))
+
+    actual = evaluate(moesaic.mhc_coefficients, arguments, ["fn"], uneven)[1]["fn"]
+    exact = evaluate(reference.mhc_coefficients, in_float64(arguments), ["fn"], uneven)[1]["fn"]
+    assert_near(actual, exact, absolute=1e-4 * peak(exact))
 
 
 @every_form
@@ -417,14 +433,14 @@ def test_two_streams_finish_beside_a_long_kernel(device, tokens, replayed, unpoi
 
 @gpu_only
 @every_form
-@pytest.mark.parametrize("free", [3, 40])
+@pytest.mark.parametrize("free", [3, 20, 40, 110])
 @both_16_bit_dtypes
 def test_finishes_beside_a_kernel_that_waits_for_it(device, narrow, free, operation, extras):
-    """As a receive does whose sender needs our result. With 3 multiprocessors free, no group is whole."""
+    """As a receive does whose sender needs our result. A group needs 17 multiprocessors here."""
     arguments = mhc_arguments(operation, 1203, 4, 4104, narrow, device, extras)
     function = getattr(moesaic, operation)
     expected, _ = evaluate(function, arguments)
-    with multiprocessors_held(leaving=free):
+    with multiprocessors_held(max(torch.cuda.get_device_properties(0).multi_processor_count - free, 1)):
         outputs, _ = evaluate(function, arguments)
     assert_same_bits(outputs, expected)
 

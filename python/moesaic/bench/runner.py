@@ -92,7 +92,7 @@ def _check(workload: Workload, device: torch.device, result: Result) -> None:
 
 def _time_kernel(case: Case, sets: Sequence[Inputs], device: torch.device, result: Result) -> None:
     calls = [case.workload.bind(case.workload.kernel(), inputs) for inputs in sets]
-    result.us = timing.typical_us(calls, device)
+    result.us = case.workload.time_us(calls, device)
     if case.also_eager:
         result.eager_us = timing.eager_us(calls, device)
 
@@ -124,7 +124,7 @@ def _time_contender(
         form.require_agreement(workload, sets[0], first)
     if device.type == "cuda" and timing.eager_us([first], device, seconds=0) > _SLOW_CALL_US:
         return timing.graph_us([first], replays=3)
-    return timing.typical_us([first, *filter(None, map(form.bind, sets[1:]))], device)
+    return workload.time_us([first, *filter(None, map(form.bind, sets[1:]))], device)
 
 
 def _device_works(device: torch.device) -> bool:

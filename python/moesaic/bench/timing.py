@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -23,7 +24,9 @@ def set_count(moved_bytes: int) -> int:
     return max(2, min(_MAX_SETS, -(-_ROTATED_BYTES // max(moved_bytes, 1))))
 
 
-def graph_us(calls: Sequence[Call], replays: int = 15) -> float:
+def graph_us(
+    calls: Sequence[Call], replays: int = 15, during: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> float:
     """Median microseconds per call when all are replayed as one CUDA graph, on the current side stream."""
     for call in calls[:2]:
         call()
@@ -31,9 +34,12 @@ def graph_us(calls: Sequence[Call], replays: int = 15) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         outputs = [call() for call in calls]  # held, so that the outputs rotate as well
-    times = [_cuda_us(graph.replay) for _ in range(_WARM_REPLAYS + replays)]
+    for _ in range(_WARM_REPLAYS):
+        _cuda_us(graph.replay)
+    with during():
+        times = [_cuda_us(graph.replay) for _ in range(replays)]
     del outputs
-    return statistics.median(times[_WARM_REPLAYS:]) / len(calls)
+    return statistics.median(times) / len(calls)
 
 
 def _release_cached_memory() -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 import moesaic
 from moesaic import reference
 
+from . import timing
 from .agreement import require_close
 
 Inputs = dict[str, Any]
@@ -89,6 +90,9 @@ class Workload(ABC):
     def bind(self, function: Function, inputs: Inputs) -> Callable[[], object]:
         """The call to time."""
         return functools.partial(function, **inputs)
+
+    def time_us(self, calls: Sequence[timing.Call], device: torch.device) -> float:
+        return timing.typical_us(calls, device)
 
     def moved_bytes(self, inputs: Inputs, outputs: Outputs) -> int:
         """The fewest bytes that any implementation moves."""

@@ -10,6 +10,7 @@ from moesaic import reference
 
 from ..agreement import Mismatch, require_close
 from ..case import Case
+from ..settings import BesideCollective, Chained, OnTwoStreams
 from ..workload import Backward, Inputs, Outputs, Workload, in_float64, tensors_in
 
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -169,12 +170,14 @@ def cuda_cases() -> Iterator[Case]:
     yield Case(PostPre(16, 5120))
     for kind in (PostPre, Pre, Post, Head):
         yield Case(kind(_LARGEST, 5120))
-    yield from map(Case, [*_decoding(), *_shifted_form(), *_other_shapes()])
+    yield from map(Case, [*_decoding(), *_shifted_form(), *_other_shapes(), *_busy_gpu()])
 
 
 def _decoding() -> Iterator[Workload]:
     for tokens, hidden in product((1, 16, 128), _HIDDEN):
         yield PostPre(tokens, hidden, norm=True)
+    for tokens in (1, 16, 128):
+        yield Chained(PostPre(tokens, 4096, norm=True), Post.differentiable)
     yield PostPre(16, 4096, parameters=torch.bfloat16)
 
 
@@ -197,6 +200,14 @@ def _other_shapes() -> Iterator[Workload]:
         PostPre(_LARGEST // 4, 16384),
     ):
         yield from (replace(large, tokens=16), large, RoundedBackward(large))
+
+
+def _busy_gpu() -> Iterator[Workload]:
+    for hidden in _HIDDEN:
+        forward = PostPre(_LARGEST, hidden)
+        yield from (BesideCollective(forward, held) for held in (8, 24, 32))
+        yield OnTwoStreams(forward)
+    yield from (BesideCollective(Backward(PostPre(_LARGEST, 4096)), held) for held in (8, 32))
 
 
 def cpu_cases() -> Iterator[Case]:
