@@ -39,6 +39,8 @@ MhcPreBackwardProblem pre_backward_of(Call& call, const Residual& input, const S
                                 : plan_mhc_backward_on_cpu(shape);
   problem.terms = call.scratch<float>(shape.tokens * problem.terms_width());
   problem.gate_terms = call.scratch<float>(shape.tokens * problem.gate_terms_width());
+  if (problem.plan.scales_terms)
+    problem.term_peaks = call.scratch<float>(ceil_div(shape.tokens, problem.plan.gate_run) * gates.rows);
   problem.fn_partials = call.scratch<float>(problem.plan.chunks * gates.rows * shape.offset(1, 0));
   return problem;
 }

@@ -84,10 +84,11 @@ MhcPostCollapsePlan plan_mhc_post_collapse(const MhcShape& shape, const gpu::Dev
 
 // More chunks give the last step more blocks, and the gradient of fn more partial sums to add.
 MhcBackwardPlan plan_mhc_backward(const MhcShape& shape, const gpu::DeviceInfo& device) {
-  const MhcBackwardPlan plan{
-      .mma_16_bit = uses_16_bit_mma(shape) && device.shared_bytes >= MhcBackwardPlan::kMmaSharedBytes,
-      .gate_run = MhcBackwardPlan::kCudaGateRun,
-      .spans = ceil_div(shape.hidden, MhcBackwardPlan::kMmaSpan)};
+  const bool mma_16_bit = uses_16_bit_mma(shape) && device.shared_bytes >= MhcBackwardPlan::kMmaSharedBytes;
+  const MhcBackwardPlan plan{.mma_16_bit = mma_16_bit,
+                             .scales_terms = mma_16_bit && shape.dtype == DType::Float16,
+                             .gate_run = MhcBackwardPlan::kCudaGateRun,
+                             .spans = ceil_div(shape.hidden, MhcBackwardPlan::kMmaSpan)};
   if (!plan.mma_16_bit) {
     const int64_t for_16_blocks_each = 16 * int64_t{device.multiprocessors} / (shape.streams * plan.spans);
     return with_chunks(plan, shape.tokens, smaller<int64_t>(for_16_blocks_each, 16), 256);

@@ -44,7 +44,7 @@ struct MhcForwardPlan {
   int64_t exchange_words() const {
     return kernel == Kernel::SinglePass ? int64_t{groups} * slices * kExchangeWords : 0;
   }
-  int64_t counters() const { return kernel == Kernel::SinglePass ? groups : 0; }
+  int64_t counters() const { return kernel == Kernel::SinglePass ? groups + 1 : 0; }
 };
 
 // For `rows` rows of fn. A call that `collapses` nothing reads the residual once without the single pass.
@@ -77,7 +77,8 @@ struct MhcBackwardPlan {
   static constexpr int kCudaGateRun = 32;
 
   bool mma_16_bit;
-  int gate_run;  // tokens whose gate terms the kernel adds into the first one's
+  bool scales_terms;  // into float16's range, for which it needs their peaks in each run
+  int gate_run;       // tokens whose gate terms the kernel adds into the first one's
   int64_t chunk_tokens;
   int64_t chunks;
   int64_t spans;  // of the 16-bit kernel

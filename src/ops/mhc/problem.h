@@ -64,7 +64,7 @@ struct MhcPreProblem {
   int collapse_warps = kMinCollapseWarps;
   float* partials;     // [tokens, slices, sums_width], from the projection kernel to the collapse kernel
   uint64_t* exchange;  // in their place, the single pass's exchange buffer
-  uint32_t* arrivals;  // and a counter for each of its split-K groups
+  uint32_t* arrivals;  // and the counters of its co-residency check
 
   template <Backend>
   void run(const Context& context) const;
@@ -117,6 +117,7 @@ struct MhcPreBackwardProblem {
   float* terms;  // [tokens, terms_width]: gradients of the projections, collapse weights, residual's gain
   float* gate_terms;  // [tokens, rows + 3]: each token's term of the gradients of base, then of scale
   MhcBackwardPlan plan;
+  float* term_peaks;   // [gate runs, rows]: the largest magnitude of each row's terms, if the plan needs it
   float* fn_partials;  // [chunks, rows, n H]
   // With `mixes`, which needs the 16-bit kernel, the gradient goes on through `update`. `grad_residual`
   // is then that of its residual, and the gradients of its post and comb are partial sums, [spans, tokens,

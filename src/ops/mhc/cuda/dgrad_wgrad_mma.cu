@@ -9,8 +9,9 @@
 // Shared memory is one `Memory`: kStages tiles filled by cp.async, and for the current tile the mixed streams
 // and the projections' gradients, each split into two bfloat16 parts.
 //
-// The products are in bfloat16 for float16 streams too, since gradients often lie outside float16's range. A
-// float16 value is exactly two bfloat16 parts, and its low part takes one more product for wgrad.
+// Gradients often lie outside float16's range, so dgrad is in bfloat16 for float16 streams too. wgrad must be
+// in the streams' type. For float16 it has a second copy of the projections' gradients, in which each row of
+// fn is scaled to suit its largest in the chunk.
 //
 // With kMixes this is the backward pass of mhc_post too. The mixed streams are made again from their sources,
 // and their gradient never leaves shared memory.
@@ -57,13 +58,30 @@ struct SplitTerms {
   uint32_t high[kRows / 2];
   uint32_t low[kRows / 2];
   uint32_t padding[4];  // for `ldmatrix_x4`, whose 8 tokens then cover all banks
+
+  template <class T>
+  __device__ __forceinline__ void set(int pair, const SplitPair<T>& parts) {
+    high[pair] = parts.high;
+    low[pair] = parts.low;
+  }
+  // With 4 k added, a lane's address for four matrices: the high parts of 8 terms for tokens 0 to 7 and 8 to
+  // 15, then their low parts.
+  static __device__ __forceinline__ const uint32_t* matrices(const SplitTerms (&tile)[kTile]) {
+    const SplitTerms& own = tile[lane_id() % kTile];
+    return lane_id() < kTile ? own.high : own.low;
+  }
 };
+
+template <class T>
+constexpr bool kScales = std::is_same_v<T, Half>;
 
 template <class T>
 struct Memory {
   BackwardSlot<T> stages[kStages][kTile];
   MixedStreams<T> mixed[kTile];
   SplitTerms split[kTile];
+  SplitTerms scaled[kTile];
+  alignas(8) HalfScale scales[kRows];
 };
 static_assert(sizeof(Memory<Half>) <= MhcBackwardPlan::kMmaSharedBytes);
 
@@ -81,6 +99,21 @@ struct Chunk {
     end = min(begin + problem.plan.chunk_tokens, problem.shape.tokens);
   }
 };
+
+// The scale of each row of fn, from the peaks of the runs that the chunk touches. A warp takes a row.
+__device__ __forceinline__ void find_scales(const MhcPreBackwardProblem& problem, const Chunk& chunk,
+                                            HalfScale (&scales)[kRows]) {
+  constexpr int kRun = MhcBackwardPlan::kCudaGateRun;
+  const int rows = problem.gates.rows;
+  for (int row = threadIdx.x / kWarp; row < kRows; row += kTile) {
+    float peak = 0;
+    for (int64_t run = chunk.begin / kRun + lane_id(); run * kRun < chunk.end; run += kWarp)
+      peak = fmaxf(peak, problem.term_peaks[run * rows + min(row, rows - 1)]);
+    peak = reduce_lanes(peak, Max{});
+    if (lane_id() == 0) scales[row] = HalfScale::of(peak);
+  }
+  __syncthreads();
+}
 
 // A warp's copies of its token of each tile. Each half of it takes a whole row, a vector to a lane.
 template <class T, bool kMixes, bool kFlat>
@@ -159,24 +192,26 @@ class TokenSteps {
   __device__ __forceinline__ TokenSteps(const MhcPreBackwardProblem& problem, const Chunk& chunk)
       : problem_(problem), chunk_(chunk), column_(chunk.span * kSpan + lane_id() * 4) {}
 
-  __device__ __forceinline__ void prepare(const BackwardSlot<T>& slot, SplitTerms& split,
-                                          MixedStreams<T>& mixed) const {
+  __device__ __forceinline__ void prepare(const BackwardSlot<T>& slot, Memory<T>& memory, int warp) const {
     const int pair = min(lane_id(), kRows / 2 - 1);
     const float2 terms = reinterpret_cast<const float2*>(slot.terms)[pair];
     const bool present = 2 * pair < problem_.gates.rows;  // the head has only 4
-    const SplitPair<BFloat16> parts(present ? terms.x : 0, present ? terms.y : 0);
+    const float first = present ? terms.x : 0, second = present ? terms.y : 0;
+    const SplitPair<BFloat16> parts(first, second);
+    const SplitPair<Half> scaled(first * memory.scales[2 * pair].factor,
+                                 second * memory.scales[2 * pair + 1].factor);
     if constexpr (kMixes) {
       const Coefficients weights = slot.coefficients;
       Four sources[5];
       load(slot.sources, sources);
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        reinterpret_cast<Four*>(mixed.rows[j])[lane_id()] =
+        reinterpret_cast<Four*>(memory.mixed[warp].rows[j])[lane_id()] =
             StreamOps<T, 4>::mix(problem_.shape, sources[4], sources, weights.post, weights.comb, j);
     }
     if (lane_id() != pair) return;
-    split.high[pair] = parts.high;
-    split.low[pair] = parts.low;
+    memory.split[warp].set(pair, parts);
+    if (kScales<T>) memory.scaled[warp].set(pair, scaled);
   }
 
   __device__ __forceinline__ void finish(const BackwardSlot<T>& slot, int64_t token) const {
@@ -262,26 +297,22 @@ class Products {
     }
   }
 
-  __device__ __forceinline__ void multiply(BackwardSlot<T> (&tile)[kTile], const SplitTerms* split,
-                                           const MixedStreams<T>* mixed) {
+  __device__ __forceinline__ void multiply(BackwardSlot<T> (&tile)[kTile], const Memory<T>& memory) {
     const auto values_of = [&](int t) {
-      return (kMixes ? mixed[t].rows : tile[t].sources)[stream_][vector()];
+      return (kMixes ? memory.mixed[t].rows : tile[t].sources)[stream_][vector()];
     };
-    const SplitTerms& own = split[lane_id() % kTile];
-    // With 4 k added, four matrices: the high parts of 8 terms for tokens 0 to 7 and 8 to 15, then their low
-    // parts.
-    const uint32_t* terms = lane_id() < kTile ? own.high : own.low;
     const Vector<T> values[2] = {values_of(g_), values_of(g_ + 8)};
-    add_wgrad(values, terms);
-    write_dgrad(tile, values, terms);
+    add_wgrad(values, SplitTerms::matrices(kScales<T> ? memory.scaled : memory.split));
+    write_dgrad(tile, values, SplitTerms::matrices(memory.split));
   }
 
-  __device__ __forceinline__ void store_fn_gradient() const {
+  __device__ __forceinline__ void store_fn_gradient(const HalfScale (&scales)[kRows]) const {
     float* first = problem_.fn_partial(chunk_.index, 2 * q_, stream_) + first_column();
 #pragma unroll
     for (int i = 0; i < 2 * 3 * 4; ++i) {
       const int m = i / 12, k = i / 4 % 3, c = i % 4;
-      if (has_weights(k)) first[weight_offset(8 * k + c % 2, 2 * m + c / 2)] = grad_fn_[m][k][c];
+      const float unscale = kScales<T> ? scales[8 * k + 2 * q_ + c % 2].inverse() : 1;
+      if (has_weights(k)) first[weight_offset(8 * k + c % 2, 2 * m + c / 2)] = grad_fn_[m][k][c] * unscale;
     }
   }
 
@@ -308,25 +339,18 @@ class Products {
   }
 
   __device__ __forceinline__ void add_wgrad(const Vector<T> (&values)[2], const uint32_t* split) {
-    constexpr bool kHasLow = std::is_same_v<T, Half>;
-    uint32_t high[2][4];
-    [[maybe_unused]] uint32_t low[2][4];
+    uint32_t columns[2][4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t pair = movmatrix_trans(values[i % 4 / 2].words[i / 4 * 2 + i % 2]);
-      const SplitPair<BFloat16> parts(unpack_half<T>(pair, 0), unpack_half<T>(pair, 1));
-      high[i / 4][i % 4] = kHasLow ? parts.high : pair;
-      low[i / 4][i % 4] = parts.low;
-    }
+    for (int i = 0; i < 8; ++i)
+      columns[i / 4][i % 4] = movmatrix_trans(values[i % 4 / 2].words[i / 4 * 2 + i % 2]);
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
       uint32_t terms[4];
       ldmatrix_x4<true>(terms, split + 4 * k);
 #pragma unroll
       for (int m = 0; m < 2; ++m) {
-        if constexpr (kHasLow) mma_m16n8k16(grad_fn_[m][k], low[m], terms[0], terms[1]);
-        mma_m16n8k16(grad_fn_[m][k], high[m], terms[2], terms[3]);
-        mma_m16n8k16(grad_fn_[m][k], high[m], terms[0], terms[1]);
+        mma_m16n8k16<T>(grad_fn_[m][k], columns[m], terms[2], terms[3]);
+        mma_m16n8k16<T>(grad_fn_[m][k], columns[m], terms[0], terms[1]);
       }
     }
   }
@@ -389,20 +413,21 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll 1
   for (int i = 0; i < kStages; ++i) fetch(i);
   products.load_weights();
+  if (kScales<T>) find_scales(problem, chunk, memory.scales);
   for (unsigned i = 0; i < tiles; ++i) {
     auto& tile = memory.stages[i % kStages];
     cp_async_wait<kStages - 1>();
     __syncwarp();
-    steps.prepare(tile[warp], memory.split[warp], memory.mixed[warp]);
+    steps.prepare(tile[warp], memory, warp);
     __syncthreads();
-    products.multiply(tile, memory.split, memory.mixed);
+    products.multiply(tile, memory);
     __syncthreads();
     if (token(i) < chunk.end) steps.finish(tile[warp], token(i));
     __syncwarp();
     fetch(i + kStages);
   }
   cp_async_wait<0>();
-  products.store_fn_gradient();
+  products.store_fn_gradient(memory.scales);
 }
 
 }  // namespace

@@ -8,6 +8,16 @@ namespace {
 
 using namespace gpu;
 
+__device__ __forceinline__ void write_term_peak(const MhcPreBackwardProblem& problem, int64_t first,
+                                                int row) {
+  float peak = 0;
+#pragma unroll
+  for (int t = 0; t < kWarp; ++t)
+    peak = fmaxf(
+        peak, fabsf(problem.terms[min(first + t, problem.shape.tokens - 1) * problem.terms_width() + row]));
+  problem.term_peaks[first / kWarp * problem.gates.rows + row] = peak;
+}
+
 // Blocks are one warp, to spread over the GPU. Except with four streams, the Sinkhorn tapes are in dynamic
 // shared memory: a stack of over 1 KiB would make the driver reserve local memory for every thread that the
 // GPU can hold.
@@ -32,6 +42,7 @@ __global__ void __launch_bounds__(kWarp)
     for (int t = 0; t < kWarp; ++t) sum += first + t < problem.shape.tokens ? terms[t * width] : 0;
     *terms = static_cast<float>(sum);
   }
+  if (problem.plan.scales_terms && lane_id() < problem.gates.rows) write_term_peak(problem, first, lane_id());
 }
 
 template <int N>

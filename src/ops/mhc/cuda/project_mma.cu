@@ -46,8 +46,6 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
       Sources<T, kMixes>(problem, projector, work.token(i, warp)).fetch(memory.stages[i % kStages][warp]);
     cp_async_commit();
   };
-  // There is no early PDL trigger: the collapse's blocks would crowd onto the multiprocessors that this grid
-  // leaves free.
   const Sources<T, kMixes> first(problem, projector, work.token(0, warp));
   first.each(memory.stages[0][warp], [](void*, const void* global, bool) { prefetch_to_l2(global); });
   if (work.group == 0) prefetch_weights(problem, work.slice, first_row_tile * 8, kRowTiles * 8);
@@ -61,6 +59,9 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
     const int64_t token = work.token(i, warp);
     cp_async_wait<kStages - 1>();
     projector.mix_own(memory.stages[i % kStages], token);
+    // This hides the launch of the collapse. Any earlier, its blocks would crowd onto the multiprocessors
+    // that this grid leaves free.
+    if (i == work.tiles - 1) pdl_trigger();
     const float sum = projector.project(memory.stages[i % kStages], memory.sums);
     float* partials =
         problem.partials + (token * problem.plan.slices + work.slice) * problem.gates.sums_width();

@@ -44,13 +44,23 @@ struct BlockSchedule {
   int slice;
   int group;
   int groups;
+  int all_tiles;
   int tiles;
 
   __device__ __forceinline__ BlockSchedule(const MhcPreProblem& problem, int block, int blocks)
       : slice(block % problem.plan.slices),
         group(block / problem.plan.slices),
         groups(blocks / problem.plan.slices),
-        tiles((static_cast<int>(ceil_div(problem.shape.tokens, kTile)) - group + groups - 1) / groups) {}
+        all_tiles(static_cast<int>(ceil_div(problem.shape.tokens, kTile))),
+        tiles(own_tiles()) {}
+  // The schedule if only the first `count` groups work.
+  __device__ __forceinline__ BlockSchedule among(int count) const {
+    BlockSchedule fewer = *this;
+    fewer.groups = count;
+    fewer.tiles = fewer.own_tiles();
+    return fewer;
+  }
+  __device__ __forceinline__ int own_tiles() const { return (all_tiles - group + groups - 1) / groups; }
   __device__ __forceinline__ int64_t token(int tile, int token_in_tile) const {
     return int64_t{group + tile * groups} * kTile + token_in_tile;
   }
@@ -187,18 +197,18 @@ class Projector {
   }
 
   // float16 has too few exponents for fn. So the 128 weights that a warp has of a row, in four lanes, are
-  // scaled by the power of two that brings the largest to [2^14, 2^15). Returns the factor that undoes it.
+  // scaled to suit the largest. Returns the factor that undoes it.
   static __device__ __forceinline__ float scale_into_range(Vector<float> (&row)[4]) {
     float largest[4] = {};
 #pragma unroll
     for (int i = 0; i < 32; ++i) largest[i / 8] = fmaxf(largest[i / 8], fabsf(row[i / 8][i % 8]));
     const float top =
         reduce_lanes<4>(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])), Max{});
-    const int exponent = max((__float_as_int(top) >> 23) - 14, 1);  // biased, and that of a normal number
-    const float scale = __int_as_float((254 - exponent) << 23);
+    const auto scale = HalfScale::of(top);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) row[j] = Vector<float>::generate([&](int e) { return row[j][e] * scale; });
-    return __int_as_float(exponent << 23);
+    for (int j = 0; j < 4; ++j)
+      row[j] = Vector<float>::generate([&](int e) { return row[j][e] * scale.factor; });
+    return scale.inverse();
   }
 
   const MhcPreProblem& problem_;

@@ -17,8 +17,8 @@
 // Shared memory is one `Stages`: a ring of tiles with a full and an empty mbarrier for each, the collapsed
 // tiles that wait for the norm, two buffers for the warps' sums, and the slice of norm_weight.
 //
-// Before any exchange, the blocks check that their whole group is running (co_residency.cuh). If it is not,
-// they work alone (fallback.cuh).
+// Before any exchange, the blocks find out which groups are running (co_residency.cuh), and the tiles are
+// dealt to those. If there is none, each block works alone (fallback.cuh).
 #include "cuda/sm90/registers.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "ops/mhc/cuda/co_residency.cuh"
@@ -49,6 +49,7 @@ struct Stages {
   WarpSums sums[2];
   // Read from global memory, these would share a scoreboard with the polling loads and wait for them.
   Vector<float> norm_weights[kWarp];
+  int resident_groups;
 };
 
 // A producer warp loads tile i. Four lanes serve each token, one for each stream.
@@ -247,36 +248,47 @@ static_assert(kConsumerRegisters * kProjectorThreads + kHelperRegisters * (kThre
 
 // No word may be sent before the whole group has cleared its exchange buffer. All warps start their loads and
 // then meet here, where one thread passes on the result of the co-residency check.
-__device__ __forceinline__ bool join_roles(bool resident) { return named_barrier_or(2, kThreads, resident); }
+template <class Stages>
+__device__ __forceinline__ int join_roles(const Stages& stages) {
+  __syncwarp();
+  named_barrier_sync(2, kThreads);
+  return __shfl_sync(kAllLanes, stages.resident_groups, 0);  // which keeps it in a uniform register
+}
 
 template <class Stages, int kRowTiles>
-__device__ __forceinline__ void run_consumer(const MhcPreProblem& problem, const BlockSchedule& work,
+__device__ __forceinline__ void run_consumer(const MhcPreProblem& problem, const BlockSchedule& planned,
                                              Stages& stages) {
   grow_registers<kConsumerRegisters>();
   using T = typename Stages::T;
-  Projector<T, Stages::kMixes, kRowTiles> projector(problem, work.slice, 0);
+  Projector<T, Stages::kMixes, kRowTiles> projector(problem, planned.slice, 0);
   projector.load_weights();
-  if (!join_roles(false))
-    return FallbackBlock<T, Stages::kMixes, kRowTiles>(problem, stages.tiles[kProducers], stages.sums[0])
-        .run(work);
+  const int groups = join_roles(stages);
+  if (groups == 0)
+    return FallbackBlock<T, Stages::kMixes, kRowTiles>(problem, stages.tiles[1], stages.sums[0]).run(planned);
+  if (planned.group >= groups) return;
+  const BlockSchedule work = planned.among(groups);
   if (problem.gates.norm) return Pipeline<Stages, kRowTiles, true>(problem, work, stages, projector).run();
   Pipeline<Stages, kRowTiles, false>(problem, work, stages, projector).run();
 }
 
 // The helper warps: the producers, and then the reducers.
 template <class Stages>
-__device__ __forceinline__ void run_helper(const MhcPreProblem& problem, const BlockSchedule& work,
+__device__ __forceinline__ void run_helper(const MhcPreProblem& problem, const BlockSchedule& planned,
                                            Stages& stages, int helper) {
   shrink_registers<kHelperRegisters>();
-  const bool fetches = helper < min(kProducers, work.tiles);
-  if (fetches) fetch_tile(problem, work, stages, helper);
-  if (!join_roles(threadIdx.x == kThreads - 1 &&
-                  group_is_resident(problem.arrivals + work.group, problem.plan.slices, work.tiles))) {
-    if (fetches) stages.full[helper].wait(0);  // a block must outlive its copies
-    return;
-  }
+  // A group's first tile is the same however many groups there are. Given a literal 0, ptxas 13.0 puts its
+  // barrier's address in a uniform register, and racecheck misses the arrival.
+  if (helper == 0) fetch_tile(problem, planned, stages, threadIdx.x / kWarp - kTile);
+  if (threadIdx.x == kThreads - 1)
+    stages.resident_groups =
+        CoResidencyCheck(problem.arrivals, planned.groups, problem.plan.slices, planned.tiles)
+            .count_resident_groups(planned.group);
+  const int groups = join_roles(stages);
+  if (planned.group >= groups) return stages.full[0].wait(0);  // a block must outlive its copies
+  const BlockSchedule work = planned.among(groups);
   if (helper >= kProducers) return ReducerWarp(problem, work, helper - kProducers).run();
-  for (int i = helper + kProducers; i < work.tiles; i += kProducers) fetch_tile(problem, work, stages, i);
+  for (int i = helper == 0 ? kProducers : helper; i < work.tiles; i += kProducers)
+    fetch_tile(problem, work, stages, i);
 }
 
 template <class Stages, int kRowTiles>
@@ -302,7 +314,7 @@ template <class Stages, int kRowTiles>
 void launch_stages(const Context& context, const MhcPreProblem& problem) {
   static_assert(sizeof(Stages) <= 227 << 10, "more than Hopper's shared memory");
   const MhcForwardPlan& plan = problem.plan;
-  launch(context, clear_arrivals_kernel, {1, plan.groups}, problem.arrivals);
+  launch(context, clear_arrivals_kernel, {1, static_cast<int>(plan.counters())}, problem.arrivals);
   launch(context, single_pass_kernel<Stages, kRowTiles>,
          {plan.groups * plan.slices, kThreads, sizeof(Stages)}, problem);
 }

@@ -151,6 +151,19 @@ struct alignas(16) Coefficients {
   }
 };
 
+// The power of two that brings a magnitude to [2^14, 2^15), near the top of float16's range.
+struct HalfScale {
+  float factor;
+
+  static __device__ __forceinline__ HalfScale of(float peak) {
+    const int exponent = max((__float_as_int(peak) >> 23) - 14, 1);  // biased, and that of a normal number
+    return {__int_as_float((254 - exponent) << 23)};
+  }
+  __device__ __forceinline__ float inverse() const {
+    return __int_as_float((254 << 23) - __float_as_int(factor));
+  }
+};
+
 // Two floats as the sum of two pairs of a 16-bit type, for the tensor cores. In bfloat16 that keeps 16 bits.
 // In float16 it keeps 22, of values within its range.
 template <class T>
