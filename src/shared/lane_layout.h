@@ -25,10 +25,11 @@ struct LaneLayout {
   bool operator==(const LaneLayout&) const = default;
 };
 
-inline constexpr LaneLayout kLaneLayouts[] = {
-    {2, 4},   {2, 8},   {8, 8},   {32, 4},   {32, 5},
-    {32, 8},  {32, 12}, {32, 16}, {32, 24},  {32, 28},
-    {32, 32}, {64, 24}, {64, 32}, {128, 24}, {128, kMaxExperts / 128}};
+inline constexpr LaneLayout kLaneLayouts[] = {{2, 4},   {2, 6},   {2, 8},    {4, 6},
+                                              {4, 8},   {8, 6},   {8, 8},    {8, 12},
+                                              {32, 4},  {32, 5},  {32, 8},   {32, 12},
+                                              {32, 16}, {32, 24}, {32, 28},  {32, 32},
+                                              {64, 24}, {64, 32}, {128, 24}, {128, kMaxExperts / 128}};
 
 constexpr LaneLayout lane_layout_for(int experts) {
   const LaneLayout* layout = kLaneLayouts;
