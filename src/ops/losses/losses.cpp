@@ -49,10 +49,12 @@ class Layers {
 
   void sum_into(double* statistics) {
     const int width = inputs_.sums_width();
+    const bool direct = call_.on_cuda() && chunks_ == segments();
     LossPartialsProblem problem{
         .inputs = inputs_,
-        .partials = call_.scratch<float>(chunks_ * width),
+        .partials = call_.scratch<float>(direct ? 0 : chunks_ * width),
         .segment_chunks = call_.scratch<RowRange>(inputs_.ragged && !inputs_.pooled ? segments() : 0),
+        .statistics = direct ? statistics : nullptr,
         .has_ids = ids_dtype_.has_value(),
         .ids_dtype = ids_dtype_.value_or(DType::Int32)};
     for_each_launch(problem.inputs, [&](std::span<const Layer> layers) {
@@ -60,6 +62,7 @@ class Layers {
       call_.run(problem);
       problem.first_chunk += problem.inputs.chunks();
     });
+    if (direct) return;
     call_.run(ColumnSumProblem{problem.partials, segments(), inputs_.pooled ? chunks_ : most_chunks_, width,
                                width, statistics, DType::Float64, problem.segment_chunks});
   }
@@ -124,10 +127,14 @@ class Layers {
   }
 
   void cut_into_chunks() {
-    inputs_.plan = plan_loss(rows_, inputs_.sums_width());
+    const auto length = [&](const Layer& layer) {
+      return layer.rows.tokens / larger<int64_t>(inputs_.sequences, 1);
+    };
+    int64_t longest = 0;
+    for (const Layer& layer : layers_) longest = larger(longest, length(layer));
+    inputs_.plan = plan_loss(rows_, longest, inputs_.sums_width());
     for (Layer& layer : layers_) {
-      const int64_t per_sequence =
-          inputs_.plan.chunks_in(layer.rows.tokens / larger<int64_t>(inputs_.sequences, 1));
+      const int64_t per_sequence = inputs_.plan.chunks_in(length(layer));
       layer.chunks = inputs_.sequences * per_sequence;
       inputs_.ragged = inputs_.ragged || layer.chunks != layers_[0].chunks;
       most_chunks_ = larger(most_chunks_, per_sequence);

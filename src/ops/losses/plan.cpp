@@ -1,9 +1,12 @@
 #include "ops/losses/plan.h"
 
+#include <bit>
+
 namespace moesaic {
+namespace {
 
 // More chunks fill a GPU more evenly; fewer make less to store and add up.
-LossPlan plan_loss(int64_t rows, int sums_width) {
+int64_t chunk_rows_for(int64_t rows, int sums_width) {
   constexpr int64_t kMaxChunks = 4096;
   constexpr int64_t kPartialSumsBudget = 3 << 19;
   constexpr int64_t kChunkStep = 32;
@@ -15,8 +18,19 @@ LossPlan plan_loss(int64_t rows, int sums_width) {
     return round_up(larger<int64_t>(ceil_div(rows, chunks), 1), kChunkStep);
   };
   const int64_t within_budget = rows_for(smaller(kMaxChunks, kPartialSumsBudget / sums_width));
-  if (sums_width <= kWideSums) return {within_budget};
-  return {larger(rows_for(kMaxChunks), smaller(within_budget, kWideChunkRows))};
+  if (sums_width <= kWideSums) return within_budget;
+  return larger(rows_for(kMaxChunks), smaller(within_budget, kWideChunkRows));
+}
+
+}  // namespace
+
+LossPlan plan_loss(int64_t rows, int64_t longest_sequence, int sums_width) {
+  constexpr int64_t kMinThreads = 128;
+  const int64_t chunk_rows = chunk_rows_for(rows, sums_width);
+  // A warp's start and its sums at the end cost as much as several rows. So where sequences cut the chunks
+  // short, blocks shrink with them.
+  const int64_t threads = LossPlan::kMaxThreads * smaller(longest_sequence, chunk_rows) / chunk_rows;
+  return {chunk_rows, static_cast<int>(std::bit_ceil(static_cast<uint32_t>(larger(threads, kMinThreads))))};
 }
 
 FinishPlan plan_finish(int64_t segments, int64_t columns) {

@@ -7,7 +7,10 @@
 namespace moesaic {
 
 struct LossPlan {
+  static constexpr int kMaxThreads = 256;
+
   int64_t chunk_rows;
+  int threads;  // of a block of the CUDA forward pass, unless one row needs a whole block
 
   // An empty sequence has a chunk too, so that every sum has a term.
   MOESAIC_HOST_DEVICE int64_t chunks_in(int64_t length) const {
@@ -16,7 +19,7 @@ struct LossPlan {
 };
 
 // For `rows` in all layers together.
-LossPlan plan_loss(int64_t rows, int sums_width);
+LossPlan plan_loss(int64_t rows, int64_t longest_sequence, int sums_width);
 
 // How a GPU adds up the terms of the loss.
 struct FinishPlan {

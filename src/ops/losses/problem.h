@@ -82,12 +82,22 @@ struct LossPartialsProblem {
   int64_t first_chunk;       // of this launch, among those of the call
   float* partials;           // [chunks of the call, sums_width]
   RowRange* segment_chunks;  // for the sum that follows, if segments differ in their number of chunks
+  // If each segment is one chunk, there is nothing to add up, and a GPU writes here in place of `partials`.
+  double* statistics;
   bool has_ids;
   DType ids_dtype;
   const void* ids[kLayersPerLaunch];  // dense [tokens, top_k]
 
   MOESAIC_HOST_DEVICE float* sums(int chunk) const {
     return partials + (first_chunk + chunk) * inputs.sums_width();
+  }
+  MOESAIC_HOST_DEVICE void store_sum(int chunk, int column, float sum) const {
+    const int64_t index = (first_chunk + chunk) * inputs.sums_width() + column;
+    if (statistics != nullptr) {
+      statistics[index] = sum;
+    } else {
+      partials[index] = sum;
+    }
   }
   MOESAIC_HOST_DEVICE void note_segment(int index, const LossChunk& chunk) const {
     if (segment_chunks != nullptr && index == chunk.siblings.first)

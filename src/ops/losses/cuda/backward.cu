@@ -9,7 +9,7 @@ namespace {
 using namespace gpu;
 
 template <class Lanes, class Spec>
-__global__ void __launch_bounds__(kLossThreads<Lanes>)
+__global__ void __launch_bounds__(kMaxLossThreads<Lanes>)
     backward_kernel(const __grid_constant__ LossBackwardProblem problem, bool vectorized) {
   const LossInputs& inputs = problem.inputs;
   const RowOptions options = RowOptions::of<Lanes, Spec>(inputs, vectorized);
@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kLossThreads<Lanes>)
                                                      min(Lanes::expert(j), options.experts - 1)];
   });
   for_each_row<Lanes>(
-      inputs, chunk, options, [&](int64_t token, float weight, const typename Lanes::Floats& logits) {
+      inputs, chunk, options, kMaxLossThreads<Lanes>,
+      [&](int64_t token, float weight, const typename Lanes::Floats& logits) {
         typename Lanes::Floats grads;
         const float top = Lanes::top(logits);
         Lanes::score(options.score, logits, top, grads);
@@ -53,7 +54,7 @@ void LossBackwardProblem::run<Backend::Cuda>(const Context& context) const {
   with_loss_specialization(inputs, is_aligned(grad_logits), false,
                            [&]<class Lanes, class Spec>(Lanes, Spec, bool vectorized) {
                              launch(context, backward_kernel<Lanes, Spec>,
-                                    {inputs.chunks(), kLossThreads<Lanes>}, *this, vectorized);
+                                    {inputs.chunks(), kMaxLossThreads<Lanes>}, *this, vectorized);
                            });
 }
 

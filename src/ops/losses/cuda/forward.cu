@@ -1,13 +1,22 @@
 // The router losses, forward. A block takes one chunk of rows (rows.cuh), and all its warps have the same
 // role. Each lane adds its experts' probabilities and picks up in registers. At the end the warps add theirs
 // through shared memory, a float for each warp and expert, into the chunk's row of partial sums. A column sum
-// follows, and then finish.cu turns the sums into the loss.
+// follows if a segment has several chunks, and then finish.cu turns the sums into the loss.
 #include "ops/losses/cuda/rows.cuh"
 
 namespace moesaic {
 namespace {
 
 using namespace gpu;
+
+// Where a row is short work, the plan may shrink the block. Elsewhere a constant size saves more.
+template <class Lanes, bool kZ>
+constexpr bool kSizedByPlan = !kZ && Lanes::kPerLane <= 8;
+
+template <class Lanes, bool kZ = false>
+__device__ __forceinline__ int block_threads() {
+  return kSizedByPlan<Lanes, kZ> ? blockDim.x : kMaxLossThreads<Lanes>;
+}
 
 // Adds `weight` to the picks of the row's top k. Returns its best tagged key.
 template <class Lanes>
@@ -46,7 +55,7 @@ __device__ __forceinline__ bool count_given_picks(const LossPartialsProblem& pro
                                                   typename Lanes::Floats& picks) {
   bool in_range = true;
   for (int64_t token = chunk.begin + threadIdx.x / Lanes::kLanes; token < chunk.end;
-       token += kLossThreads<Lanes> / Lanes::kLanes) {
+       token += block_threads<Lanes>() / Lanes::kLanes) {
     const float weight = problem.inputs.weight(token);
 #pragma unroll 2
     for (int r = 0; r < problem.inputs.top_k && weight != 0; ++r) {
@@ -62,12 +71,18 @@ __device__ __forceinline__ bool count_given_picks(const LossPartialsProblem& pro
 
 // Adds one value per expert over the block's lane groups: by shuffles within a warp, then warp after warp.
 template <class Lanes>
-__device__ __forceinline__ void sum_over_lane_groups(typename Lanes::Floats& values, int experts,
-                                                     float* output) {
+__device__ __forceinline__ void sum_over_lane_groups(const LossPartialsProblem& problem,
+                                                     typename Lanes::Floats& values, int experts,
+                                                     int first_column) {
+  const auto store = [&](int expert, float sum) {
+    problem.store_sum(blockIdx.x, first_column + expert, sum);
+  };
   if constexpr (Lanes::kFillsBlock) {
-    Lanes::store(output, experts, false, values);
+    Lanes::each([&](int j) {
+      if (Lanes::expert(j) < experts) store(Lanes::expert(j), values[j]);
+    });
   } else {
-    constexpr int kWarps = kLossThreads<Lanes> / kWarp;
+    constexpr int kWarps = kMaxLossThreads<Lanes> / kWarp;
     __shared__ float of_warp[kWarps][Lanes::kCapacity];
     __syncthreads();
     Lanes::each([&](int j) {
@@ -78,11 +93,12 @@ __device__ __forceinline__ void sum_over_lane_groups(typename Lanes::Floats& val
       if (lane_id() < Lanes::kLanes) of_warp[threadIdx.x / kWarp][Lanes::expert(j)] = value;
     });
     __syncthreads();
-    for (int expert = threadIdx.x; expert < experts; expert += kLossThreads<Lanes>) {
+    for (int expert = threadIdx.x; expert < experts; expert += block_threads<Lanes>()) {
       float sum = 0;
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[warp][expert];
-      output[expert] = sum;
+      for (int warp = 0; warp < kWarps; ++warp)
+        sum += warp * kWarp < block_threads<Lanes>() ? of_warp[warp][expert] : 0;
+      store(expert, sum);
     }
   }
 }
@@ -92,7 +108,7 @@ template <class Lanes>
 constexpr int kMinBlocks = Lanes::kPerLane == 28 ? 2 : 0;
 
 template <class Lanes, class Spec, bool kZ>
-__global__ void __launch_bounds__(kLossThreads<Lanes>, kMinBlocks<Lanes>)
+__global__ void __launch_bounds__(kMaxLossThreads<Lanes>, kMinBlocks<Lanes>)
     partials_kernel(const __grid_constant__ LossPartialsProblem problem, bool vectorized) {
   const LossInputs& inputs = problem.inputs;
   RowOptions options = RowOptions::of<Lanes, Spec>(inputs, vectorized);
@@ -106,7 +122,8 @@ __global__ void __launch_bounds__(kLossThreads<Lanes>, kMinBlocks<Lanes>)
   float squares = 0;
   float rows = 0;
   for_each_row<Lanes>(
-      inputs, chunk, options, [&](int64_t, float weight, const typename Lanes::Floats& logits) {
+      inputs, chunk, options, block_threads<Lanes, kZ>(),
+      [&](int64_t, float weight, const typename Lanes::Floats& logits) {
         if (Lanes::kLanes >= kWarp && weight == 0) return;
         rows += weight;
         float top = 0;
@@ -133,26 +150,34 @@ __global__ void __launch_bounds__(kLossThreads<Lanes>, kMinBlocks<Lanes>)
   if (!Spec::kSpecialized && !kZ && problem.has_ids && !count_given_picks<Lanes>(problem, chunk, picks))
     rows = kNaN;
 
-  float* sums = problem.sums(blockIdx.x);
   rows = reduce_block(Lanes::lane() == 0 ? rows : 0, Sum{});
-  if (threadIdx.x == 0) sums[inputs.sums_width() - 1] = rows;
+  if (threadIdx.x == 0) problem.store_sum(blockIdx.x, inputs.sums_width() - 1, rows);
   if (options.z) {
     squares = reduce_block(Lanes::lane() == 0 ? squares : 0, Sum{});
-    if (threadIdx.x == 0) sums[0] = squares;
+    if (threadIdx.x == 0) problem.store_sum(blockIdx.x, 0, squares);
     return;
   }
-  sum_over_lane_groups<Lanes>(probabilities, options.experts, sums);
-  sum_over_lane_groups<Lanes>(picks, options.experts, sums + options.experts);
+  sum_over_lane_groups<Lanes>(problem, probabilities, options.experts, 0);
+  sum_over_lane_groups<Lanes>(problem, picks, options.experts, options.experts);
 }
+
+template <class Lanes, class Spec, bool kZ>
+void launch_partials(const Context& context, const LossPartialsProblem& problem, bool vectorized) {
+  const int threads = kSizedByPlan<Lanes, kZ> ? problem.inputs.plan.threads : kMaxLossThreads<Lanes>;
+  launch(context, partials_kernel<Lanes, Spec, kZ>, {problem.inputs.chunks(), threads}, problem, vectorized);
+}
+
+// The balance loss holds four values for each expert, so two warps of 32 a lane leave too few warps resident.
+template <class Lanes>
+using BalanceLanes = std::conditional_t<Lanes::kLayout == LaneLayout{64, 32}, ExpertLanes<128, 16>, Lanes>;
 
 }  // namespace
 
 template <>
 void LossPartialsProblem::run<Backend::Cuda>(const Context& context) const {
   with_loss_specialization(inputs, true, has_ids, [&]<class Lanes, class Spec>(Lanes, Spec, bool vectorized) {
-    const auto kernel =
-        inputs.z ? partials_kernel<Lanes, GenericRows, true> : partials_kernel<Lanes, Spec, false>;
-    launch(context, kernel, {inputs.chunks(), kLossThreads<Lanes>}, *this, vectorized);
+    inputs.z ? launch_partials<Lanes, GenericRows, true>(context, *this, vectorized)
+             : launch_partials<BalanceLanes<Lanes>, Spec, false>(context, *this, vectorized);
   });
 }
 

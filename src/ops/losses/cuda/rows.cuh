@@ -12,7 +12,7 @@
 namespace moesaic::gpu {
 
 template <class Lanes>
-inline constexpr int kLossThreads = Lanes::kFillsBlock ? Lanes::kLanes : 256;
+inline constexpr int kMaxLossThreads = Lanes::kFillsBlock ? Lanes::kLanes : LossPlan::kMaxThreads;
 
 // The options that the loop over rows tests.
 struct RowOptions {
@@ -41,23 +41,22 @@ __device__ __forceinline__ const LossChunk& chunk_of_block(const LossInputs& inp
 // weight 0. So do tokens past the chunk's end, where a shuffle needs the rest of the warp.
 template <class Lanes, class Body>
 __device__ __forceinline__ void for_each_row(const LossInputs& inputs, const LossChunk& chunk,
-                                             const RowOptions& options, const Body& body) {
-  constexpr int kThreads = kLossThreads<Lanes>;
-  constexpr int kLaneGroups = kThreads / Lanes::kLanes;
+                                             const RowOptions& options, int threads, const Body& body) {
+  const int lane_groups = threads / Lanes::kLanes;
   constexpr int kRowsPerWarp = kWarp / Lanes::kWarpLanes;
   // Rows on their way to L2, which is all that hides the latency of memory.
-  constexpr int kAhead = 3 * kLaneGroups;
+  const int ahead = 3 * lane_groups;
   struct alignas(16) Entry {
     const char* row;
     float weight;
   };
-  __shared__ Entry entries[kThreads];
+  __shared__ Entry entries[kMaxLossThreads<Lanes>];
   const int prefetched_byte =
       min(Lanes::lane() * Lanes::kPerLane, options.experts - 1) * size_of(options.dtype);
   // The shuffle tells the compiler that the warp agrees on it.
   const int length = __shfl_sync(kAllLanes, static_cast<int>(chunk.end - chunk.begin), 0);
-  for (int first = 0; first < length; first += kThreads) {
-    const int rows = min(length - first, kThreads);
+  for (int first = 0; first < length; first += threads) {
+    const int rows = min(length - first, threads);
     __syncthreads();
     if (threadIdx.x < (rows + kWarp - 1) / kWarp * kWarp) {
       const int64_t own = chunk.begin + first + min(static_cast<int>(threadIdx.x), rows - 1);
@@ -66,10 +65,10 @@ __device__ __forceinline__ void for_each_row(const LossInputs& inputs, const Los
     }
     __syncthreads();
     const int lane_group = Lanes::kLanes == kWarp ? warp_id() : threadIdx.x / Lanes::kLanes;
-    for (int r = lane_group + kLaneGroups; r < min(lane_group + kAhead, rows); r += kLaneGroups)
+    for (int r = lane_group + lane_groups; r < min(lane_group + ahead, rows); r += lane_groups)
       prefetch_to_l2(entries[r].row + prefetched_byte);
-    for (int r = lane_group; r < (rows + kRowsPerWarp - 1) / kRowsPerWarp * kRowsPerWarp; r += kLaneGroups) {
-      if (r + kAhead < rows) prefetch_to_l2(entries[r + kAhead].row + prefetched_byte);
+    for (int r = lane_group; r < (rows + kRowsPerWarp - 1) / kRowsPerWarp * kRowsPerWarp; r += lane_groups) {
+      if (r + ahead < rows) prefetch_to_l2(entries[r + ahead].row + prefetched_byte);
       const Entry entry = entries[r];
       typename Lanes::Floats logits = {};
       if (entry.weight != 0)
