@@ -1,8 +1,8 @@
 // dispatch, as a scatter, so that a token is read once whatever top_k is.
 //
 // The first warps of the grid fill the unused rows. Each of the others takes 32 words of one token, a word to
-// a lane: the lanes look up the token's rows, and the warp stores its words to each. There is no shared
-// memory.
+// a lane: the lanes look up the token's rows, and the warp stores its words to each. The stores are
+// streaming ones, which are faster once the rows overflow L2. There is no shared memory.
 #include "cuda/divisor.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "ops/routing/cuda/unused_rows.cuh"
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads)
         lane_id() < count ? placement.row_of(token * placement.top_k + first + lane_id()) : -1;
     for (int j = 0; j < count; ++j) {
       const int32_t row = __shfl_sync(kAllLanes, own_row, j);
-      if (row >= 0 && column < words) rows[row * words + column] = word;
+      if (row >= 0 && column < words) __stcs(rows + row * words + column, word);
     }
   }
 }

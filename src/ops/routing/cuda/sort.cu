@@ -198,8 +198,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) place_kernel(const __grid_const
 
 template <int kWarps>
 void place(const Context& context, const SortProblem& problem) {
-  launch(context, place_kernel<kWarps>,
-         {problem.plan.chunks, kWarps * kWarp, SortMemory<kWarps>::bytes(problem.experts)}, problem);
+  size_t bytes = SortMemory<kWarps>::bytes(problem.experts);
+  // Started early, blocks would double up on the multiprocessors that come free first. Over half of the
+  // shared memory keeps them apart.
+  if (problem.plan.chunks > 1) bytes = larger<size_t>(bytes, device_info(context).shared_bytes / 2 + 1024);
+  launch(context, place_kernel<kWarps>, {problem.plan.chunks, kWarps * kWarp, bytes}, problem);
 }
 
 }  // namespace
