@@ -123,7 +123,8 @@ def plain_pytorch() -> Iterator[None]:
     """Swaps every operation for its plain-PyTorch reference."""
     swaps = {name: getattr(moesaic.reference, name) for name in moesaic.reference.__all__}
     swaps["update_bias"] = lambda bias, counts, rate, group: moesaic.reference.update_bias(bias, counts, rate)
-    with mock.patch.multiple(moesaic, **swaps):
+    # The modules of moesaic.nn find the operations in `_ops`.
+    with mock.patch.multiple(moesaic, **swaps), mock.patch.multiple(moesaic._ops, **swaps):
         yield
 
 
