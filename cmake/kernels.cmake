@@ -14,7 +14,7 @@ macro(moesaic_add_objects name)
   list(APPEND moesaic_objects ${name})
 endmacro()
 
-file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*/*.cpp src/layers/*.cpp)
 moesaic_add_objects(moesaic_host ${host_sources})
 set_source_files_properties(src/core/backend.cpp PROPERTIES
   COMPILE_DEFINITIONS MOESAIC_WHY_NO_CUDA="${moesaic_why_no_cuda}")

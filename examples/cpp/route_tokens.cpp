@@ -1,6 +1,8 @@
-// Sends tokens to their experts and back, on the CPU and, if there is one, on a GPU.
-//
-// The experts here do nothing and each token's weights sum to 1, so the tokens must come back unchanged.
+// Runs a whole mixture-of-experts layer on the CPU. Then it sends tokens to their experts and back, on the
+// CPU and, if there is one, on a GPU.
+#include <moesaic/experts.h>
+#include <moesaic/gemm.h>
+#include <moesaic/norm.h>
 #include <moesaic/routing.h>
 
 #include <algorithm>
@@ -8,6 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <random>
 #include <stdexcept>
@@ -27,6 +30,7 @@ using moesaic::View;
 
 constexpr int kTokens = 1000;
 constexpr int kHidden = 64;
+constexpr int kIntermediate = 32;
 constexpr int kExperts = 8;
 constexpr int kTopK = 2;
 
@@ -97,7 +101,46 @@ class Arena {
   std::normal_distribution<float> normal_;
 };
 
-bool round_trip(const char* name, Context context, const Memory& memory) {
+// Gives the context the workspace that `calls` need, and runs them.
+void run(Context context, Arena& arena, const std::function<void(const Context&)>& calls) {
+  const std::size_t workspace = moesaic::workspace_bytes(context, calls);
+  context.workspace = {arena.bytes(workspace), workspace};
+  calls(context);
+}
+
+// Norm, gate, router and experts. A token must get the same bits alone as in the batch.
+bool whole_layer(const Context& context, const Memory& memory) {
+  Arena arena(context.device, memory);
+  const View x = arena.random({kTokens, kHidden});
+  const View norm_weight = arena.random({kHidden});
+  const View gate = arena.random({kExperts, kHidden});
+  const moesaic::ExpertParameters parameters{arena.random({kExperts, 2 * kIntermediate, kHidden}),
+                                             arena.random({kExperts, kHidden, kIntermediate})};
+
+  const auto first_tokens = [&](int tokens) {
+    const View input = View::dense(x.data, x.dtype, {tokens, kHidden}, context.device);
+    const View normed = arena.empty(DType::Float32, {tokens, kHidden});
+    const View logits = arena.empty(DType::Float32, {tokens, kExperts});
+    const View weights = arena.empty(DType::Float32, {tokens, kTopK});
+    const View ids = arena.empty(DType::Int32, {tokens, kTopK});
+    const View y = arena.empty(DType::Float32, {tokens, kHidden});
+    run(context, arena, [&](const Context& c) {
+      moesaic::rms_norm(c, input, norm_weight, {}, normed);
+      moesaic::linear(c, normed, gate, /*bias=*/{}, DType::Float32, logits);
+      moesaic::route(c, logits, kTopK, {}, weights, ids);
+      moesaic::experts(c, normed, ids, weights, parameters, y);
+    });
+    return arena.read<float>(y);
+  };
+  const std::vector<float> alone = first_tokens(1);
+  const bool same = std::equal(alone.begin(), alone.end(), first_tokens(kTokens).begin());
+  std::printf("layer: token 0 begins with %g; alone and among %d its bits are %s\n", alone[0], kTokens,
+              same ? "the same" : "DIFFERENT");
+  return same;
+}
+
+// The experts here do nothing and each token's weights sum to 1, so the tokens must come back unchanged.
+bool round_trip(const char* name, const Context& context, const Memory& memory) {
   Arena arena(context.device, memory);
   const std::int64_t row_count = moesaic::dispatch_rows(std::int64_t{kTokens} * kTopK, kExperts);
   const View x = arena.random({kTokens, kHidden});
@@ -111,15 +154,12 @@ bool round_trip(const char* name, Context context, const Memory& memory) {
   const View rows = arena.empty(DType::Float32, {row_count, kHidden});
   const View y = arena.empty(DType::Float32, {kTokens, kHidden});
 
-  const auto layer = [&](const Context& c) {
+  run(context, arena, [&](const Context& c) {
     moesaic::route(c, logits, kTopK, {.score = moesaic::Score::Sigmoid}, weights, ids);
     moesaic::plan_dispatch(c, ids, kExperts, /*align=*/1, {counts, offsets, slots, picks});
     moesaic::dispatch(c, x, slots, picks, rows);
     moesaic::combine(c, rows, weights, slots, picks, y);
-  };
-  const std::size_t workspace = moesaic::workspace_bytes(context, layer);
-  context.workspace = {arena.bytes(workspace), workspace};
-  layer(context);
+  });
 
   std::printf("%s: tokens per expert:", name);
   for (const int count : arena.read<int>(counts)) std::printf(" %d", count);
@@ -143,8 +183,9 @@ bool round_trip_on_gpu() {
 }  // namespace
 
 int main() try {
-  const bool right =
-      round_trip(moesaic::cpu_instruction_set(), Context::cpu(), kHostMemory) && round_trip_on_gpu();
+  const bool right = whole_layer(Context::cpu(), kHostMemory) &&
+                     round_trip(moesaic::cpu_instruction_set(), Context::cpu(), kHostMemory) &&
+                     round_trip_on_gpu();
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -57,6 +57,13 @@ class Call : public Checks {
     if (start()) run_on_backend(context_, problem);
   }
 
+  // For the operations that have no CUDA kernels.
+  void require_cpu() const { require(!on_cuda(), "runs only on the CPU, got a tensor on ", context_.device); }
+  template <class Problem>
+  void run_on_cpu(const Problem& problem) {
+    if (start()) moesaic::run_on_cpu(context_, problem);
+  }
+
  private:
   void* scratch_bytes(int64_t bytes);
   View staged(const View& view, DType dtype);

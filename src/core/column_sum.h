@@ -2,13 +2,9 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/rows.h"
 
 namespace moesaic {
-
-struct RowRange {
-  int64_t first;
-  int64_t count;
-};
 
 struct ColumnSumProblem {
   const float* terms;  // [segments, rows, stride]

@@ -36,6 +36,9 @@ MOESAIC_HOST_DEVICE constexpr int size_of(DType dtype) {
   }
 }
 
+// The floating dtype that holds the values of both.
+constexpr DType promoted(DType a, DType b) { return a == b ? a : DType::Float32; }
+
 // The templates below take one float or a SIMD vector, and hold narrow codes in 32-bit lanes.
 
 template <class F>

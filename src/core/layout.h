@@ -6,6 +6,9 @@
 
 namespace moesaic {
 
+// The view's shape with another last size.
+inline Dims with_width(const View& x, int64_t width) { return x.shape.without_last().followed_by({width}); }
+
 // Strides of dimensions of size 1 do not count.
 bool has_strides(const View& view, const Dims& strides);
 

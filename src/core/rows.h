@@ -5,6 +5,11 @@
 
 namespace moesaic {
 
+struct RowRange {
+  int64_t first;
+  int64_t count;
+};
+
 // The leading dimensions of a view, merged into at most three levels, so that a slice such as
 // logits[:, :-1] is read in place. Strides are in bytes.
 struct Rows {

@@ -226,6 +226,8 @@ MOESAIC_HOST_DEVICE Floats rounded(Floats values) {
   return values;
 }
 
+inline constexpr int kLineBytes = 64;
+
 // Asks for a cache line to be brought as far as L2.
 MOESAIC_HOST_DEVICE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 

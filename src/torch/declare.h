@@ -59,6 +59,20 @@ inline const char* name_of(Score score) {
   return nullptr;
 }
 
+// Python knows these by PyTorch's names. Each op accepts only some of them.
+template <>
+inline const char* name_of(DType value) {
+  constexpr const char* kNames[] = {"torch.float32", "torch.float16",       "torch.bfloat16",
+                                    "torch.float64", "torch.float8_e4m3fn", "torch.int8"};
+  static_assert(std::size(kNames) == static_cast<size_t>(DType::Int8) + 1);
+  return value <= DType::Int8 ? kNames[static_cast<size_t>(value)] : nullptr;
+}
+
+template <class T>
+struct Unwrapped : std::type_identity<T> {};
+template <class T>
+struct Unwrapped<std::optional<T>> : std::type_identity<T> {};
+
 template <class T>
 constexpr const char* schema_type() {
   if constexpr (std::is_same_v<T, View>)
@@ -73,7 +87,7 @@ constexpr const char* schema_type() {
     return "float";
   else if constexpr (std::is_same_v<T, std::optional<double>>)
     return "float?";
-  else if constexpr (std::is_same_v<T, std::optional<int64_t>>)
+  else if constexpr (std::is_same_v<T, std::optional<int64_t>> || std::is_same_v<T, std::optional<DType>>)
     return "int?";
   else {
     static_assert(std::is_integral_v<T> || std::is_enum_v<T>, "a struct needs MOESAIC_FIELDS");
@@ -98,8 +112,9 @@ void add_parameter(Signature& signature, const std::string& name, T& value) {
     signature.add({.name = name, .is_output = true});
   } else {
     Parameter parameter{name, schema_type<T>()};
-    if constexpr (std::is_enum_v<T>) {
-      while (const char* choice = name_of(static_cast<T>(parameter.choices.size())))
+    using Value = typename Unwrapped<T>::type;
+    if constexpr (std::is_enum_v<Value>) {
+      while (const char* choice = name_of(static_cast<Value>(parameter.choices.size())))
         parameter.choices.push_back(choice);
     }
     signature.add(std::move(parameter));
@@ -179,6 +194,7 @@ class Library {
 void declare_routing(Library& library);
 void declare_losses(Library& library);
 void declare_quantize(Library& library);
+void declare_experts(Library& library);
 void declare_mhc(Library& library);
 void declare_log_probs(Library& library);
 

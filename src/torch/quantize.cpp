@@ -30,15 +30,6 @@ const char* name_of(Rounding value) {
   return nullptr;
 }
 
-// Python knows these by PyTorch's names. Each op accepts only some of them.
-template <>
-const char* name_of(DType value) {
-  constexpr const char* kNames[] = {"torch.float32", "torch.float16",       "torch.bfloat16",
-                                    "torch.float64", "torch.float8_e4m3fn", "torch.int8"};
-  static_assert(std::size(kNames) == static_cast<size_t>(DType::Int8) + 1);
-  return value <= DType::Int8 ? kNames[static_cast<size_t>(value)] : nullptr;
-}
-
 MOESAIC_FIELDS(QuantizeOptions, group_size, dtype, scale_layout, pow2, counts, eps, rounding);
 MOESAIC_FIELDS(SwigluOptions, limit, weights);
 

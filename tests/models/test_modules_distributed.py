@@ -1,4 +1,4 @@
-"""A Router and the losses under PyTorch's data-parallel wrappers."""
+"""The modules and the losses under PyTorch's data-parallel wrappers."""
 
 import copy
 
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import moesaic
 from moesaic import reference
-from moesaic.nn import Router
+from moesaic.nn import MoE, Router
 
 pytestmark = pytest.mark.slow
 two_ranks = pytest.mark.parametrize("ranks", ["cpu-gloo-2", "cuda-gloo-2"], indirect=True)
@@ -66,6 +66,37 @@ def check_losses_have_the_unsharded_gradient(group, device, wrapper):
 @each_wrapper
 def test_losses_have_the_unsharded_gradient(ranks, wrapper):
     ranks.run(check_losses_have_the_unsharded_gradient, wrapper)
+
+
+def check_a_layer_trains_as_in_one_process(group, device, wrapper):
+    def loss(model, x, ids, group=None):
+        y, logits = model(x, ids=ids)
+        return y.square().mean() + 0.1 * moesaic.balance_loss(logits, 2, group=group)
+
+    alone = MoE(24, 20, 6, 2, shared_size=10, device=device)
+    replica = copy.deepcopy(alone)
+    model = wrapped(replica, wrapper, group, device)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (alone, replica)]
+    # In the last step each rank leaves some experts idle, and both leave the last two.
+    split = torch.tensor([[0, 1], [2, 3]], device=device)[:, None].expand(2, 11, 2)
+    for ids in (None, None, split):
+        x = normal(2, 11, 24, device=device)
+        loss(alone, x, ids).backward()
+        loss(model, x[group.rank()], None if ids is None else ids[group.rank()], group).backward()
+        for (name, whole), own in zip(alone.named_parameters(), replica.parameters(), strict=True):
+            local = own.grad.to_local() if wrapper == "fsdp2" else own.grad
+            assert_near(
+                local, own_part(whole.grad, own.grad, group), absolute=1e-5 * peak(whole.grad), name=name
+            )
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("ranks", ["cpu-gloo-2"], indirect=True)
+@each_wrapper
+def test_a_layer_trains_as_in_one_process(ranks, wrapper):
+    ranks.run(check_a_layer_trains_as_in_one_process, wrapper)
 
 
 def check_update_bias_needs_a_group(group, device):

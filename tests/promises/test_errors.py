@@ -54,7 +54,7 @@ def test_wrong_dtypes(device, operation):
     arguments, wrong = operation.make(5, BF16, device), []
     for name, value in tensor_arguments(arguments).items():
         dtypes = [torch.complex64]
-        if name in ("ids", "plan", "counts", "targets", "kept", "top_k", "q"):
+        if name in ("ids", "plan", "offsets", "counts", "targets", "kept", "top_k", "q"):
             dtypes.append(torch.float32)
         elif name in ("logits", "x", "rows", "residual"):
             dtypes += [torch.float64, torch.int64]
@@ -83,6 +83,14 @@ def test_wrong_devices(device, operation):
     _, *others = tensor_arguments(arguments).items()
     wrong = [(name, "on the CPU", map_tensors(torch.Tensor.cpu, value)) for name, value in others]
     assert_all_refused(operation, arguments, wrong)
+
+
+@gpu_only
+@pytest.mark.parametrize("name", [operation.name for operation in OPERATIONS if operation.cpu_only])
+def test_an_operation_without_kernels_for_it_refuses_a_gpu(device, name):
+    [operation] = [each for each in OPERATIONS if each.name == name]
+    with pytest.raises(ValueError, match="only on the CPU"):
+        operation.function(**operation.make(5, BF16, device))
 
 
 @each_operation(takes_several_tensors)

@@ -5,9 +5,9 @@ import torch
 from support.calls import gpu_only, map_tensors
 from support.compare import assert_same_bits
 from support.inputs import normal
+from support.memory import largest_allocation
 from support.operations import each_operation
 from support.process import run_python
-from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 import moesaic
@@ -92,18 +92,6 @@ def test_an_output_too_large_for_the_device_is_pytorchs_error(device):
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         moesaic.swiglu(x)
     assert not moesaic.swiglu(x[:1]).any()
-
-
-def largest_allocation(device, call):
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    # The raw events, because an op's own figure is net of what it freed.
-    return max(event.nbytes() for event in profiler.profiler.kineto_results.events())
 
 
 def test_layers_of_very_different_lengths_need_little_memory(device):

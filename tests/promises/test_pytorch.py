@@ -145,11 +145,14 @@ def test_compiled_calls_write_their_arguments(device):
 
 
 @each_operation()
-def test_autocast_changes_no_bit(device, dtype, operation):
+def test_autocast_narrows_the_factors_of_products_and_changes_no_other_bit(device, dtype, operation):
+    def narrowed(**given):
+        return operation.function(**given | {name: given[name].to(BF16) for name in operation.autocast})
+
     arguments = operation.make(13, dtype, device)
     with torch.autocast(device, BF16):
         result = operation.run(arguments)
-    assert_same_bits(result, operation.run(arguments))
+    assert_same_bits(result, evaluate(narrowed, arguments, operation.differentiable))
 
 
 @each_operation(differentiable)

@@ -49,7 +49,7 @@ def test_a_setting_broadcasts_to_the_tokens(device, option, tokens, shape):
     )
 
 
-INDICES = ("ids", "counts", "kept")
+INDICES = ("ids", "offsets", "counts", "kept")
 
 
 @each_operation(lambda operation: set(INDICES) & set(operation.make(1, torch.float32, "cpu")))

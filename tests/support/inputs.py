@@ -27,6 +27,21 @@ def distinct_ids(tokens, count, limit, *, device, dtype=torch.int32, dropped=0.0
     return ids.masked_fill(torch.rand(tokens, count) < dropped, -1).to(device, dtype)
 
 
+def matrix(*shape, device, dtype=torch.float32):
+    """Weights that keep the size of what they multiply."""
+    return normal(*shape, device=device, dtype=dtype, std=max(shape[-1], 1) ** -0.5)
+
+
+def experts_arguments(tokens, hidden, intermediate, experts, top_k, dtype, device, dropped=0.0):
+    return {
+        "x": normal(tokens, hidden, device=device, dtype=dtype),
+        "ids": distinct_ids(tokens, top_k, experts, device=device, dropped=dropped),
+        "weights": uniform(tokens, top_k, device=device),
+        "gate_up": matrix(experts, 2 * intermediate, hidden, device=device, dtype=dtype),
+        "down": matrix(experts, hidden, intermediate, device=device, dtype=dtype),
+    }
+
+
 def mhc_arguments(operation, tokens, streams, hidden, dtype, device, extras=()):
     """Keyword arguments of the mHC function named `operation`. `extras` may name "norm_weight" and "pre"."""
     arguments = {"residual": normal(tokens, streams, hidden, device=device, dtype=dtype)}

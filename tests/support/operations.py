@@ -12,7 +12,7 @@ import moesaic
 from moesaic import reference
 
 from .calls import cotangent, evaluate, map_tensors
-from .inputs import distinct_ids, integers, mhc_arguments, normal, uniform
+from .inputs import distinct_ids, experts_arguments, integers, matrix, mhc_arguments, normal, uniform
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Operation:
     differentiable: tuple = ()
     # Values of the right type that must be refused. Wrong types, shapes and devices are derived.
     refused: dict = field(default_factory=dict)
+    # Arguments that autocast narrows.
+    autocast: tuple = ()
+    # Without CUDA kernels, the GPU cases of the promise tests are not generated.
+    cpu_only: bool = False
 
     @property
     def function(self):
@@ -161,6 +165,69 @@ def _masked_round_trip(module):
 def _dequantize(tokens, dtype, device):
     q = integers(-127, 128, tokens, 320, device=device, dtype=torch.int8)
     return {"q": q, "scales": uniform(tokens, 10, device=device), "group_size": 32, "dtype": dtype}
+
+
+def _linear(**options):
+    def make(tokens, dtype, device):
+        x, weight = normal(tokens, 83, device=device, dtype=dtype), matrix(70, 83, device=device, dtype=dtype)
+        return {"x": x, "weight": weight, "bias": normal(70, device=device, dtype=dtype), **options}
+
+    return make
+
+
+def _grouped_linear(*given):
+    def make(tokens, dtype, device):
+        plan = moesaic.plan_dispatch(**_plan_dispatch(tokens, dtype, device))
+        return {
+            "rows": normal(len(plan.picks), 83, device=device, dtype=dtype),
+            "weight": matrix(6, 70, 83, device=device, dtype=dtype),
+            **{name: getattr(plan, name) for name in given},
+            "bias": normal(6, 70, device=device, dtype=dtype),
+        }
+
+    return make
+
+
+def _masked_linear(module):
+    """Dead rows are left unwritten, so they are blanked here."""
+
+    def multiply_and_blank(rows, weight, counts):
+        y = module.grouped_linear(rows, weight, counts=counts)
+        return y.where((torch.arange(y.shape[1], device=y.device) < counts.long()[:, None])[..., None], 0)
+
+    return multiply_and_blank
+
+
+def _masked_linear_arguments(tokens, dtype, device):
+    rows, counts = _expert_rows(tokens, dtype, device).values()
+    return {"rows": rows, "weight": matrix(3, 21, 320, device=device, dtype=dtype), "counts": counts}
+
+
+def _experts(tokens, dtype, device):
+    return experts_arguments(tokens, 83, 37, 6, 3, dtype, device, dropped=0.1)
+
+
+def _rms_norm(**options):
+    def make(tokens, dtype, device):
+        weight = uniform(83, device=device, low=0.5).to(dtype)
+        return {"x": normal(tokens, 83, device=device, dtype=dtype), "weight": weight, **options}
+
+    return make
+
+
+def _product(name, make, floating, **fields):
+    """`floating` names the arguments that have gradients."""
+    narrowed = tuple(each for each in floating if each != "weights")
+    function = attrgetter(name.partition("-")[0])
+    return Operation(
+        name, function, make, differentiable=floating, autocast=narrowed, cpu_only=True, **fields
+    )
+
+
+def _norm(name, **options):
+    refused = {"eps": [-1.0, math.nan, 1e39], "weight_offset": [math.nan, 1e39], "rounding": ["never"]}
+    make, both = _rms_norm(**options), ("x", "weight")
+    return Operation(name, attrgetter("rms_norm"), make, ("x",), True, both, refused, cpu_only=True)
 
 
 def _mhc(operation, streams, extras=()):
@@ -340,6 +407,44 @@ OPERATIONS = [
         per_token=("scales", "q"),
         refused={"group_size": [0, 40], "dtype": [torch.int8, torch.float64]},
     ),
+    _product(
+        "linear",
+        _linear(),
+        ("x", "weight", "bias"),
+        per_token=("x",),
+        refused={"out_dtype": [torch.float16, torch.float64, torch.int8]},
+    ),
+    _product("linear-wide", _linear(out_dtype=torch.float32), ("x", "weight", "bias"), per_token=("x",)),
+    _product(
+        "grouped_linear",
+        _grouped_linear("offsets"),
+        ("rows", "weight", "bias"),
+        outputs_per_token=False,
+        refused={"offsets": [None]},
+    ),
+    _product(
+        "grouped_linear-padded",
+        _grouped_linear("offsets", "counts"),
+        ("rows", "weight", "bias"),
+        outputs_per_token=False,
+    ),
+    Operation(
+        "grouped_linear-masked",
+        _masked_linear,
+        _masked_linear_arguments,
+        outputs_per_token=False,
+        autocast=("rows", "weight"),
+        cpu_only=True,
+    ),
+    _product(
+        "experts",
+        _experts,
+        ("x", "weights", "gate_up", "down"),
+        per_token=("x", "ids", "weights"),
+        refused={"limit": [0.0, -1.0, math.nan]},
+    ),
+    _norm("rms_norm"),
+    _norm("rms_norm-after", rounding="after_weight", weight_offset=1.0),
     _mhc("mhc_post", 4),
     _mhc("mhc_pre", 4),
     _mhc("mhc_pre", 3, ("norm_weight", "pre")),

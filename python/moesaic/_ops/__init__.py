@@ -1,7 +1,9 @@
 """The public operations, a module for each family."""
 
+from moesaic._ops.gemm import experts, grouped_linear, linear
 from moesaic._ops.losses import balance_loss, z_loss
 from moesaic._ops.mhc import mhc_coefficients, mhc_head, mhc_post, mhc_post_collapse, mhc_post_pre, mhc_pre
+from moesaic._ops.norm import rms_norm
 from moesaic._ops.quantization import dequantize, quantize, swiglu, swiglu_quantize
 from moesaic._ops.routing import (
     DispatchPlan,
@@ -21,6 +23,9 @@ __all__ = [
     "dequantize",
     "dispatch",
     "dispatch_weights",
+    "experts",
+    "grouped_linear",
+    "linear",
     "log_probs",
     "log_probs_and_entropy",
     "mhc_coefficients",
@@ -31,6 +36,7 @@ __all__ = [
     "mhc_pre",
     "plan_dispatch",
     "quantize",
+    "rms_norm",
     "route",
     "swiglu",
     "swiglu_quantize",

@@ -113,6 +113,7 @@ def _check_of(op: "Op", name: str, scope: dict[str, Any]) -> str:
             partial(check.choice, op.choices[name]),
         )
         known = f"type({name}) in spellings and {name} in ready_{name}"
-        return f"{name} = ready_{name}[{name}] if {known} else {converted}"
+        guard = f"if {name} is not None: " if op.types[name].startswith("Optional[") else ""
+        return f"{guard}{name} = ready_{name}[{name}] if {known} else {converted}"
     scope[f"ready_{name}"], scope[f"convert_{name}"] = _conversion(op.types[name])
     return f"if type({name}) not in ready_{name}: {name} = {converted}"

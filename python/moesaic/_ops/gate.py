@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moesaic._ops.autograd import Gradient, InPlace
+from moesaic._ops.gemm import linear_op
 from moesaic._ops.op import no_results, python_op
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -13,8 +14,8 @@ _NARROW = (torch.bfloat16, torch.float16)
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        if x.is_cuda and x.dtype == weight.dtype:
+    with torch.autocast("cuda", enabled=False):
+        if x.dtype == weight.dtype:
             logits = torch.mm(rows, weight.t(), out_dtype=torch.float32)
         else:
             logits = rows.float() @ weight.float().t()
@@ -27,7 +28,7 @@ def _product_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     dtype = torch.promote_types(x.dtype, weight.dtype)
     grad = grad_out_logits.reshape(-1, weight.shape[0]).to(dtype)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    with torch.autocast("cuda", enabled=False):
         return (
             (grad @ weight.to(dtype)).to(x.dtype).view(x.shape) if with_grad_x else None,
             (grad.t() @ x.reshape(-1, x.shape[-1]).to(dtype)).to(weight.dtype) if with_grad_weight else None,
@@ -58,13 +59,16 @@ Gradient(
 
 
 def gate_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` with an fp32 result, also under autocast. Rounded to 16 bits, close logits would tie."""
+    """`linear` with an fp32 result, also under autocast. Rounded to 16 bits, close logits would tie."""
+    if not x.is_cuda:
+        logits: Tensor = linear_op.call(x=x, weight=weight, bias=None, out_dtype=torch.float32)
+        return logits
+    # `linear` has no CUDA kernels, so there the product is PyTorch's.
     if all(each.dtype in (*_NARROW, torch.float32) for each in (x, weight)) and (
         x.dtype in _NARROW or weight.dtype in _NARROW
     ):
-        logits: Tensor = _gate.call(x=x, weight=weight)
-        return logits
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return _gate.call(x=x, weight=weight)  # type: ignore[no-any-return]
+    with torch.autocast("cuda", enabled=False):
         return torch.nn.functional.linear(x, weight)
 
 

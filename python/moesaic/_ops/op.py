@@ -144,13 +144,13 @@ def native_op(
     dtypes: Sequence[torch.dtype] = (),
     neutral: dict[str, float] | None = None,
 ) -> Op:
-    """The op that the compiled library declares under `name`. `dtypes` are those that its `dtype` may be."""
+    """The op that the compiled library declares under `name`. A dtype argument accepts `dtypes`."""
     choices: dict[str, dict[Any, int]] = {
         argument: {option: number for number, option in enumerate(options)}
         for argument, options in _native.choices(name).items()
     }
-    if dtypes:
-        choices["dtype"] = {dtype: choices["dtype"][str(dtype)] for dtype in dtypes}
+    for argument in [argument for argument in choices if argument.endswith("dtype")]:
+        choices[argument] = {dtype: choices[argument][str(dtype)] for dtype in dtypes}
     registry.impl(f"{name}.direct", torch.library.fallthrough_kernel, "Autograd")
     return Op(name, getattr(torch.ops._moesaic, name).direct._op, layouts, choices, neutral or {})
 

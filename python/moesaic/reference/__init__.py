@@ -1,10 +1,11 @@
 """Plain-PyTorch versions of every operation: the contract, written as code.
 
 Each function has the name and arguments of its kernel, less `group`, `vocab_start` and `out`. It computes in
-float64 when given float64 and in fp32 otherwise, is differentiable by autograd, and never waits for the
-device. Arguments are not validated.
+float64 when given float64 and in fp32 otherwise, and is differentiable by autograd. Only `grouped_linear` and
+`experts` wait for the device. Arguments are not validated.
 """
 
+from moesaic.reference._experts import experts, grouped_linear, linear, rms_norm
 from moesaic.reference._log_probs import log_probs, log_probs_and_entropy
 from moesaic.reference._losses import balance_loss, z_loss
 from moesaic.reference._mhc import (
@@ -24,6 +25,9 @@ __all__ = [
     "dequantize",
     "dispatch",
     "dispatch_weights",
+    "experts",
+    "grouped_linear",
+    "linear",
     "log_probs",
     "log_probs_and_entropy",
     "mhc_coefficients",
@@ -34,6 +38,7 @@ __all__ = [
     "mhc_pre",
     "plan_dispatch",
     "quantize",
+    "rms_norm",
     "route",
     "swiglu",
     "swiglu_quantize",

@@ -49,8 +49,6 @@ SwigluProblem swiglu_problem(Call& call, const View& x, const SwigluOptions& opt
   return {call.rows(x), x.dtype, activation, live_rows(call, x, "x", counts), x.shape[-1] / 2};
 }
 
-Dims with_width(const View& x, int64_t width) { return x.shape.without_last().followed_by({width}); }
-
 Encoding encoding_of(const Checks& call, const QuantizeOptions& options) {
   const bool int8 = options.dtype == DType::Int8;
   call.require(int8 || options.dtype == DType::Float8E4M3, "dtype must be float8_e4m3fn or int8, got ",

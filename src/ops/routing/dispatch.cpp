@@ -32,8 +32,6 @@ Placement placement_of(Call& call, const View& slots, const View& picks) {
   return placement;
 }
 
-Dims token_shape(const View& slots, int64_t width) { return slots.shape.without_last().followed_by({width}); }
-
 // All but the rows and the result. `like` has their dtype and width.
 CombineProblem combine_problem(Call& call, const View& like, const std::optional<View>& weights,
                                const View& slots, const View& picks) {
@@ -51,7 +49,7 @@ void run_combine(Call& call, const View& rows, const std::optional<View>& weight
   CombineProblem problem = combine_problem(call, rows, weights, slots, picks);
   call.check(rows, "rows", Accepts::Floating, {problem.placement.rows, problem.width});
   problem.rows = call.rows(rows);
-  problem.y = call.output(y, "y", rows.dtype, token_shape(slots, problem.width));
+  problem.y = call.output(y, "y", rows.dtype, with_width(slots, problem.width));
   if (problem.width > 0) call.run(problem);
 }
 
@@ -92,7 +90,7 @@ void dispatch(const Context& context, const View& x, const View& slots, const Vi
   call.check_rank(x, "x", Accepts::Anything, 1);
   const Placement placement = placement_of(call, slots, picks);
   const int64_t width = x.shape[-1];
-  call.check(x, "x", Accepts::Anything, token_shape(slots, width));
+  call.check(x, "x", Accepts::Anything, with_width(slots, width));
   const DispatchProblem problem{placement, call.rows(x), width * size_of(x.dtype),
                                 call.output<char>(rows, "rows", x.dtype, {placement.rows, width})};
   if (width > 0) call.run(problem);
@@ -139,7 +137,7 @@ void combine_backward(const Context& context, const View& grad_y, const std::opt
   call.check_rank(grad_y, "grad_y", Accepts::Floating, 1);
   CombineProblem forward = combine_problem(call, grad_y, weights, slots, picks);
   const Dims rows_shape{forward.placement.rows, forward.width};
-  call.check(grad_y, "grad_y", Accepts::Floating, token_shape(slots, forward.width));
+  call.check(grad_y, "grad_y", Accepts::Floating, with_width(slots, forward.width));
   call.require(rows || !grad_weights, "grad_weights needs rows, got none");
   if (rows) call.check(*rows, "rows", grad_y.dtype, rows_shape);
   if (grad_weights) forward.rows = call.rows(*rows);

@@ -11,7 +11,6 @@ namespace {
 using namespace cpu;
 
 constexpr int kChunk = 1024;  // columns that go through each pass together, in L1; a multiple of every group
-constexpr int kLineBytes = 64;
 
 template <class T, class Problem>
 InputRow<T> input_row(const Problem& problem, int64_t row) {

@@ -1,0 +1,36 @@
+// The experts of a mixture-of-experts layer, in one call. docs/experts.md has the rules. It runs only on the
+// CPU.
+#pragma once
+
+#include "moesaic/core.h"
+
+namespace moesaic {
+
+/// SwiGLU experts. The two weights have one dtype.
+struct ExpertParameters {
+  View gate_up;  ///< [E, 2 I, H], the gates' rows first
+  View down;     ///< [E, H, I]
+  std::optional<double> limit;
+};
+
+/// For x [..., H], and `ids` and `weights` [..., k] as `route` gives them. `y` has the bits of `dispatch`,
+/// `grouped_linear`, `swiglu`, `grouped_linear` and `combine` in turn.
+///
+/// `saved` is optional: the first product [tokens * k, 2 I], in y's dtype, which the backward pass needs.
+MOESAIC_API void experts(const Context& context, const View& x, const View& ids, const View& weights,
+                         const ExpertParameters& parameters, const Output& y, const Output& saved = {});
+
+/// Each is optional.
+struct ExpertGradients {
+  Output x;        ///< In the dtype of `grad_y`.
+  Output weights;  ///< float32
+  Output gate_up;
+  Output down;
+};
+
+/// Only the gradient of `gate_up` needs `x`.
+MOESAIC_API void experts_backward(const Context& context, const View& grad_y, const std::optional<View>& x,
+                                  const View& ids, const View& weights, const ExpertParameters& parameters,
+                                  const View& saved, const ExpertGradients& gradients);
+
+}  // namespace moesaic

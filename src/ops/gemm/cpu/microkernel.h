@@ -1,0 +1,64 @@
+// The microkernel: a block of sums in registers, over one run of the depth. All its matrices are packed, with
+// rows of kGemmTile floats.
+#pragma once
+
+#include <array>
+
+#include "cpu/simd.h"
+#include "ops/gemm/plan.h"
+
+namespace moesaic::cpu {
+inline namespace MOESAIC_ISA {
+
+inline constexpr int kMicroRows = 6;
+inline constexpr int kMicroVectors = 4;
+
+// The widest block that fits the registers: AVX-512 has 32 of them, and the others 16.
+constexpr int micro_vectors(int rows) { return kLanes == 16 || rows <= 2 ? kMicroVectors : 2; }
+
+// Each sum has one lane to itself and walks the run in order, so the block's shape changes no bit.
+// The loops carry pragmas, or GCC unrolls them too late to keep the block in registers.
+template <int kRows, int kVectors>
+void multiply_block(const float* left, const float* right, int depth, float* sums) {
+  Floats run[kRows][kVectors] = {};
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; ++k) {
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) {
+      const Floats factor = splat(left[i * kGemmTile + k]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j)
+        run[i][j] = fma(factor, load(right + k * kGemmTile + j * kLanes), run[i][j]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      float* sum = sums + i * kGemmTile + j * kLanes;
+      store(sum, load(sum) + run[i][j]);
+    }
+  }
+}
+
+// Indexed by rows - 1 and vectors - 1. Blocks that are too wide are never asked for, and repeat the widest.
+template <size_t... kIndex>
+constexpr auto microkernels(std::index_sequence<kIndex...> /*indices*/) {
+  return std::array{
+      multiply_block<kIndex / kMicroVectors + 1,
+                     smaller<int>(kIndex % kMicroVectors + 1, micro_vectors(kIndex / kMicroVectors + 1))>...};
+}
+
+// sums += left x right, for up to kMicroRows rows and kGemmTile columns.
+inline void multiply_rows(const float* left, const float* right, int rows, int columns, int depth,
+                          float* sums) {
+  static constexpr auto kKernels = microkernels(std::make_index_sequence<kMicroRows * kMicroVectors>{});
+  const int step = micro_vectors(rows) * kLanes;
+  for (int j = 0; j < columns; j += step) {
+    const auto vectors = ceil_div(smaller(step, columns - j), kLanes);
+    kKernels[(rows - 1) * kMicroVectors + vectors - 1](left, right + j, depth, sums + j);
+  }
+}
+
+}  // namespace MOESAIC_ISA
+}  // namespace moesaic::cpu

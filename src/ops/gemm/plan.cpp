@@ -1,0 +1,27 @@
+#include "ops/gemm/plan.h"
+
+namespace moesaic {
+namespace {
+
+constexpr int64_t kMaxLeftFloats = int64_t{kMaxTileRows} * 512;  // 384 KiB, which stay in L2
+constexpr int64_t kTilesPerThread = 4;
+
+int64_t whole_tiles(int64_t size) { return round_up(larger<int64_t>(size, 1), kGemmTile); }
+
+}  // namespace
+
+TileMemory TileMemory::fitting(int64_t rows, int64_t columns, int64_t depth) {
+  const int64_t most_rows = smaller<int64_t>(rows, kMaxTileRows);
+  const int64_t sums = most_rows * whole_tiles(smaller<int64_t>(columns, kMaxTileColumns));
+  return {smaller(most_rows * whole_tiles(smaller<int64_t>(depth, kGemmSpan)), kMaxLeftFloats), sums,
+          depth > kGemmSpan ? sums : 0};
+}
+
+int64_t tile_rows(int64_t rows) { return rows == 0 ? 1 : ceil_div(rows, ceil_div(rows, kMaxTileRows)); }
+
+int64_t tile_columns(int64_t columns, int64_t row_tiles, int threads) {
+  const int64_t wanted = threads > 1 ? ceil_div(threads * kTilesPerThread, row_tiles) : 1;
+  return whole_tiles(ceil_div(columns, larger(wanted, ceil_div(columns, kMaxTileColumns))));
+}
+
+}  // namespace moesaic

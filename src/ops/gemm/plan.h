@@ -1,0 +1,40 @@
+// How the CPU cuts a product [rows, depth] x [depth, columns] into work tiles. None of it changes a bit of
+// the result, which depends only on the first two constants.
+#pragma once
+
+#include "core/portable.h"
+
+namespace moesaic {
+
+// The side of the square tiles in which the operands are widened, and so the length of a run of the sum.
+inline constexpr int kGemmTile = 64;
+// How many products are added run by run, before that sum restarts too.
+inline constexpr int kGemmSpan = kGemmTile * kGemmTile;
+// A work tile at its largest. The weights are widened again for each, and its sums stay in L2.
+inline constexpr int kMaxTileRows = 192;
+inline constexpr int kMaxTileColumns = 512;
+
+// Each thread's scratch memory, in floats: the widened rows of the left operand, a work tile's sums over one
+// span, and its totals if there are several spans.
+struct TileMemory {
+  int64_t left = 0;
+  int64_t sums = 0;
+  int64_t totals = 0;
+  float* data = nullptr;
+
+  // Enough for every product that is no larger than this in any of its sizes.
+  static TileMemory fitting(int64_t rows, int64_t columns, int64_t depth);
+
+  int64_t per_thread() const { return left + sums + totals; }
+  // How much of the depth is widened at a time. For few rows that is a whole span, so the weights are read in
+  // the order in which they lie.
+  int64_t depth_step(int64_t rows) const { return left / (rows * kGemmTile) * kGemmTile; }
+};
+
+// Rows are shared out evenly, since a short last tile would widen all the weights for little work.
+int64_t tile_rows(int64_t rows);
+
+// The widest tiles of which each thread gets several.
+int64_t tile_columns(int64_t columns, int64_t row_tiles, int threads);
+
+}  // namespace moesaic

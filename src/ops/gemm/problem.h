@@ -1,0 +1,84 @@
+// The arguments of the matrix products. A dense product is a grouped one with a single group.
+#pragma once
+
+#include "core/backend.h"
+#include "core/rows.h"
+#include "ops/gemm/plan.h"
+
+namespace moesaic {
+
+// Without offsets, the rows are split evenly. Without counts, a group owns all of its share.
+struct RowGroups {
+  int64_t rows;
+  int64_t count = 1;
+  Values offsets;
+  Values counts;
+
+  MOESAIC_HOST_DEVICE int64_t start(int64_t group) const {
+    return offsets ? offsets.index(group) : group * (rows / count);
+  }
+  MOESAIC_HOST_DEVICE RowRange operator[](int64_t group) const {
+    return {start(group), counts ? counts.index(group) : start(group + 1) - start(group)};
+  }
+};
+
+// A matrix whose rows have unit stride. With `picks`, as a dispatch plan has them, row r is the token of pick
+// picks[r], so that the tokens need not be dispatched first.
+struct RowMatrix {
+  Rows rows;
+  DType dtype;
+  int64_t width;
+  const int32_t* picks = nullptr;
+  int top_k = 1;
+
+  MOESAIC_HOST_DEVICE const char* row(int64_t index) const {
+    return rows.at(picks != nullptr ? picks[index] / top_k : index);
+  }
+};
+
+// A weight [groups, n, k] in which k or n has unit stride. The strides are in bytes.
+struct Weight {
+  const char* data;
+  DType dtype;
+  int64_t n;
+  int64_t k;
+  bool k_major;
+  int64_t stride;  // of the other of the two
+  int64_t group_stride;
+
+  Weight transposed() const { return {data, dtype, k, n, !k_major, stride, group_stride}; }
+};
+
+struct Result {
+  void* data;  // row-major; null if it is not wanted
+  DType dtype;
+};
+
+// y = x weight^T + bias, group by group. With offsets, the rows between the groups become zero. The gradient
+// of x is the same product with the weight transposed.
+struct GemmProblem {
+  RowGroups groups;
+  RowMatrix x;
+  Weight weight;
+  Result y;
+  TileMemory memory;
+  Values bias = {};  // a row for each group
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+// The sums over each group's rows: grad_y^T x, and grad_y alone for the bias.
+struct WgradProblem {
+  RowGroups groups;
+  RowMatrix grad_y;
+  RowMatrix x;
+  Result grad_weight;
+  TileMemory memory;
+  float* grad_bias = nullptr;
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
+}  // namespace moesaic
