@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         default="eager",
         help="the PyTorch to compare with; 'compiled' takes the faster of eager and torch.compile",
     )
-    bench.add_argument("--no-peers", action="store_true", help="leave out other libraries' GPU kernels")
+    bench.add_argument("--no-peers", action="store_true", help="leave out other libraries' kernels")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the comparison as a .png or .svg")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure to FILE")
     return parser

@@ -37,7 +37,7 @@ def test_the_fastest_right_form_counts_and_a_wrong_one_is_reported(monkeypatch):
 
     ways = {"slow": (20, 1), "fast": (1, 1), "wrong": (1, 2)}
     forms = tuple(Form("mhc_post", functools.partial(post, *way), name) for name, way in ways.items())
-    monkeypatch.setattr(runner, "PEERS", [Peer("Other", "torch", forms)])
+    monkeypatch.setattr(runner, "PEERS", [Peer("Other", "torch", forms, device_type="cpu")])
     run = Run("", "", 1.0, {"Other": "1"})
     [result] = runner.measure_all(run, [Case(Post(4, 256))], torch.device("cpu"), "none")
     assert set(result.forms) == {"Other (slow)", "Other (fast)"}

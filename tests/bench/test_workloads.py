@@ -13,6 +13,7 @@ from moesaic.bench.settings import Setting
 from moesaic.bench.workload import Backward, map_tensors, tensors_in
 
 SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity": 48, "sequences": 4}
+SMALL |= {"outputs": 48, "intermediate": 32}
 
 
 def shrink(workload):
@@ -49,7 +50,12 @@ def has_ties(x):
     return x.is_floating_point() and x.dim() > 1 and (x.itemsize == 2 or torch.equal(x, x.bfloat16().float()))
 
 
-@pytest.mark.parametrize("label", WORKLOADS)
+CUDA_OPERATIONS = {case.workload.op for case in cases("cuda")}
+RUNS = [(label, "cpu") for label in WORKLOADS]
+RUNS += [(label, "cuda") for label, workload in WORKLOADS.items() if workload.op in CUDA_OPERATIONS]
+
+
+@pytest.mark.parametrize(("label", "device"), RUNS, indirect=["device"])
 def test_the_check_passes_the_kernel_and_no_spoiled_output(label, device):
     workload = WORKLOADS[label]
     with torch.device(device):
@@ -91,7 +97,8 @@ def test_fewest_bytes(label, expected):
 def test_labels_are_unique_and_every_family_has_a_quick_case(device_type):
     labels = [case.workload.label for case in cases(device_type)]
     assert len(set(labels)) == len(labels)
-    assert {family for family, case in catalog.all_cases(device_type) if case.quick} == set(catalog.FAMILIES)
+    families = set(catalog.FAMILIES) - ({"experts"} if device_type == "cuda" else set())
+    assert {family for family, case in catalog.all_cases(device_type) if case.quick} == families
 
 
 def test_a_filter_selects_only_what_matches():

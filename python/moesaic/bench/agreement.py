@@ -32,6 +32,17 @@ def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor], toleranc
             raise Mismatch(f"output {index}: {_describe(~right, got, want)}")
 
 
+def require_close_rows(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+    """`require_close` for the norms of rows, where a value is a sum of rounded terms that may cancel."""
+    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if got.shape != want.shape:
+            raise Mismatch(f"output {index} has shape {tuple(got.shape)}, expected {tuple(want.shape)}")
+        allowed = max(tolerance, _ROUNDING_OF_16_BITS) if got.element_size() == 2 else tolerance
+        error, size = (got - want).norm(dim=-1), want.norm(dim=-1)
+        if wrong := int((~(error <= allowed * (size + size.mean()))).sum()):
+            raise Mismatch(f"output {index}: {wrong} of {size.numel()} rows differ")
+
+
 def require_similar(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     """That a peer computes the same function, give or take its own rounding and tie rules."""
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):

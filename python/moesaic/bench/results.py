@@ -62,7 +62,9 @@ class Run:
         timing.enter_device(device)
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _describe_cpu()
         software = f"moesaic {moesaic.__version__}, PyTorch {torch.__version__}"
-        peers = {peer.name: peer.version() for peer in PEERS if with_peers and device.type == "cuda"}
+        peers = {
+            peer.name: peer.version() for peer in PEERS if with_peers and peer.device_type == device.type
+        }
         return cls(hardware, software, timing.copy_bytes_per_us(device), peers)
 
     @classmethod

@@ -60,7 +60,7 @@ def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[st
         with device:
             sets = workload.input_sets(timing.set_count(result.moved_bytes))
         _time_kernel(case, sets, device, result)
-        for name, form in _contenders(workload, baseline, peers):
+        for name, form in _contenders(workload, baseline, peers, device):
             full_name = f"{name} ({form.name})" if form.name else name
             try:
                 if us := _time_contender(name, form, workload, sets, device):
@@ -97,7 +97,9 @@ def _time_kernel(case: Case, sets: Sequence[Inputs], device: torch.device, resul
         result.eager_us = timing.eager_us(calls, device)
 
 
-def _contenders(workload: Workload, baseline: str, peers: Sequence[str]) -> Iterator[tuple[str, Form]]:
+def _contenders(
+    workload: Workload, baseline: str, peers: Sequence[str], device: torch.device
+) -> Iterator[tuple[str, Form]]:
     pytorch = workload.pytorch()
     if pytorch is not None and baseline != "none":
         yield "eager", _baseline(workload, pytorch)
@@ -105,7 +107,7 @@ def _contenders(workload: Workload, baseline: str, peers: Sequence[str]) -> Iter
             torch.compiler.reset()  # or the shapes of earlier cases use up the limit on recompilation
             yield "compiled", _baseline(workload, torch.compile(pytorch, dynamic=False))
     for peer in PEERS:
-        if peer.name in peers:
+        if peer.name in peers and peer.device_type == device.type:
             yield from ((peer.name, form) for form in peer.forms_of(workload))
 
 

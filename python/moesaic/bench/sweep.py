@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from . import catalog
-from .families import log_probs, losses, mhc, quantization, routing
+from .families import experts, log_probs, losses, mhc, quantization, routing
 from .workload import Function, Inputs, Outputs, Workload, map_tensors
 
-_ACTIVATIONS = ("logits", "x", "rows", "residual")
+_CAST = ("logits", "x", "rows", "residual", "weight", "gate_up", "down")
 # The inputs of a usual call: enough to leave a GPU's latency behind, and few enough for a CPU.
 _USUAL_BYTES = {"cuda": 64 << 20, "cpu": 2 << 20}
 
@@ -30,7 +30,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Variant(Workload):
-    """A workload with its activations in another dtype, or with more options."""
+    """A workload with its activations and matrices in another dtype, or with more options."""
 
     usual: Workload
     name: str
@@ -48,8 +48,8 @@ class Variant(Workload):
 
     def inputs(self) -> Inputs:
         inputs = self.usual.inputs()
-        activations = {name: value for name, value in inputs.items() if name in _ACTIVATIONS}
-        cast: Inputs = map_tensors(lambda x: x.to(self.dtype or x.dtype), activations)
+        chosen = {name: value for name, value in inputs.items() if name in _CAST}
+        cast: Inputs = map_tensors(lambda x: x.to(self.dtype or x.dtype), chosen)
         return inputs | cast | dict(self.options)
 
     def pytorch(self) -> Function | None:
@@ -117,13 +117,22 @@ _SUBJECTS = (
     *(_Subject(each, "width", 4096, _HIDDEN, 8) for each in (mhc.Pre, mhc.Post, mhc.PostPre, mhc.Head)),
     _Subject(log_probs.LogProbs, "vocabulary", 131072, (1024, 1 << 21, 1), 1, _FILTERS),
 )
+_NORM_OPTIONS: _Options = [{"rounding": "after_weight", "weight_offset": 1.0}]
+_CPU_SUBJECTS = (
+    _Subject(
+        lambda n, k: experts.Linear(n, 1024, k), "width", 1024, _HIDDEN, 8, [{"out_dtype": torch.float32}]
+    ),
+    _Subject(lambda n, h: experts.Experts(n, h, 256, 16, 4), "width", 1024, _HIDDEN, 16, [{"limit": 7.0}]),
+    _Subject(experts.RmsNorm, "width", 4096, _HIDDEN, 2, _NORM_OPTIONS),
+)
 
 
 def select(device_type: str, ops: Sequence[str], quick: bool) -> list[Series]:
     """The series of the families or operations in `ops`, or of all."""
-    chosen = {case.workload.op for case in catalog.select("cuda", ops, [], quick=False)}
+    chosen = catalog.operations(ops)
+    subjects = _SUBJECTS + _CPU_SUBJECTS if device_type == "cpu" else _SUBJECTS
     every = (
-        series for subject in _SUBJECTS for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
+        series for subject in subjects for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
     )
     if found := [series for series in every if series.op in chosen]:
         return found

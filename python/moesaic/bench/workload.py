@@ -13,7 +13,7 @@ import moesaic
 from moesaic import reference
 
 from . import timing
-from .agreement import require_close
+from .agreement import require_close, require_close_rows
 
 Inputs = dict[str, Any]
 Outputs = list[Tensor]
@@ -51,6 +51,7 @@ class Workload(ABC):
     tolerance = 1e-4
     checked_rows: int | None = None
     """Set where the reference is too slow for all tokens. Every tensor must then have a row per token."""
+    checks_whole_rows = False
     differentiable: tuple[str, ...] = ()
     backward_reads_inputs = True
     has_peers = True
@@ -109,7 +110,8 @@ class Workload(ABC):
             rows = torch.linspace(0, tokens - 1, min(tokens, self.checked_rows)).round().long()
             inputs, outputs = map_tensors(lambda x: x.detach()[rows.to(x.device)], [inputs, outputs])
         expected = self.bind(self.reference(), in_float64(inputs))()
-        require_close(outputs, tensors_in(expected), self.tolerance)
+        require = require_close_rows if self.checks_whole_rows else require_close
+        require(outputs, tensors_in(expected), self.tolerance)
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Backward(Workload):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checked_rows", self.forward.checked_rows)
+        object.__setattr__(self, "checks_whole_rows", self.forward.checks_whole_rows)
         object.__setattr__(self, "has_peers", self.forward.has_peers)
 
     @property

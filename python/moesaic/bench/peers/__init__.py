@@ -10,5 +10,6 @@ PEERS = (
     tile_kernels.PEER,
     torch_topk.PEER,
     transformers.PEER,
+    transformers.CPU_PEER,
     vllm.PEER,
 )

@@ -44,6 +44,7 @@ class Peer:
     forms: tuple[Form, ...]
     differentiable: dict[str, Function] = field(default_factory=dict)
     """Functions with our signatures, by operation, whose backward passes are timed."""
+    device_type: str = "cuda"
 
     def version(self) -> str | None:
         try:
