@@ -295,3 +295,11 @@ def test_refusals():
     for function in (moesaic.patch, moesaic.unpatch):
         with pytest.raises(TypeError, match="model"):
             function("mixtral")
+
+
+@pytest.mark.parametrize("mode", ["fast", "Routing", None])
+def test_an_unknown_mode_changes_nothing(mode):
+    model = build("mixtral")
+    with pytest.raises(ValueError, match=f"mode: expected 'routing', got {mode!r}"):
+        moesaic.patch(model, mode)
+    assert counts(moesaic.patch(model, mode="routing")) == SWAPPED["mixtral"]

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from forced_routing import forced_step
 from tiny_models import (
     CONFIGS,
     KERNELS,
@@ -115,3 +116,26 @@ def check_small_units(group, device):
 
 def test_fsdp2_with_a_unit_for_each_swapped_module(ranks):
     ranks.run(check_small_units)
+
+
+def check_replay(group, device, wrapper):
+    plain = build("deepseek_v3", device, use_cache=False)
+    model = copy.deepcopy(plain)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    moesaic.patch(model)
+    if wrapper == "fsdp2":
+        shard(model, group, device, also=("mlp.gate",))
+    wrapped = DistributedDataParallel(model, process_group=group) if wrapper == "ddp" else model
+
+    steps = [forced_step(plain, batch(device)) for _ in range(group.size())]
+    torch.stack([output.loss for _, output in steps]).mean().backward()
+    assert_step(wrapped, *steps[group.rank()], {"route": 4})
+    if wrapper == "fsdp2":
+        assert_same_sharded_gradients(model, plain)
+    else:
+        torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_routing_replay(ranks, wrapper):
+    ranks.run(check_replay, wrapper)

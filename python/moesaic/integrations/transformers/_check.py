@@ -12,46 +12,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._models import known_class, replacement_for
-from ._replacement import Forward, Module, StandIn
+from ._models import known_class, replacements_for
+from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn
 from ._swap import SWAP_ATTRIBUTE, Swap
-from ._wrappers import is_stock, reaches_class_forward
+from ._wrappers import is_stock, reaches_class_forward, without_grad_mode
 
 # Both sides compute in fp32, and differ by about a tenth of this.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-5
 _ONEDNN_LOCK = threading.Lock()
 
 
-class CannotSwap(Exception):
-    """Its message is the reason, as the report gives it."""
-
-
 def checked_swap(module: Module, base: Any) -> Swap:
-    """The swap for a module whose class, without ours, is `base`. Changes nothing."""
-    swap = _describe(module, base)
-    # Autocast, grad mode, the default device and dispatch modes belong to a thread, so a new one has none.
-    with _without_onednn(), ThreadPoolExecutor(1) as thread:
-        reason = thread.submit(_find_difference, module, swap).result()
-    if reason:
-        raise CannotSwap(reason)
-    return swap
+    """The swap for a module whose class, without ours, is `base`. Changes nothing.
+
+    Of a class's replacements, the first that agrees is taken. If none does, the first gives the reason.
+    """
+    reasons = []
+    for replacement in replacements_for(base):
+        swap = _describe(module, base, replacement)
+        # Autocast, grad mode, the default device and dispatch modes belong to a thread. A new one has none.
+        with _without_onednn(), ThreadPoolExecutor(1) as thread:
+            reason = thread.submit(_find_difference, module, swap).result()
+        if reason is None:
+            return swap
+        reasons.append(reason)
+    raise CannotSwap(reasons[0])
 
 
-def _describe(module: Module, base: Any) -> Swap:
+def _describe(module: Module, base: Any, replacement: Replacement) -> Swap:
     """Foreign code is left in place even if it gives the same numbers, since it may do other things too."""
     if not (is_stock(base.forward) and is_stock(type(module).forward)):
         raise CannotSwap("a subclass or another library has replaced its class's forward")
-    replacement = replacement_for(base)
     modeling = sys.modules[known_class(base).__module__]
-    inlined = [(modeling, name, _stock_function(modeling, name)) for name in replacement.inlined_functions]
+    functions = [(modeling, name, _stock_function(modeling, name)) for name in replacement.inlined_functions]
+    methods = [(base, name, _stock_method(module, name)) for name in replacement.inlined_methods]
     parameters = inspect.signature(base.forward).parameters.values()
     return Swap(
         replacement,
         original=base.forward,
         parameters=tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)[1:],
-        functions=((base, "forward", base.forward), *inlined),
+        functions=((base, "forward", base.forward), *functions, *methods),
         children=tuple((name, _stock_child_forward(module, name)) for name in replacement.inlined_children),
     )
+
+
+def _stock_method(module: Module, name: str) -> Any:
+    method = getattr(type(module), name)
+    if name in vars(module) or not is_stock(without_grad_mode(method)):
+        raise CannotSwap(f"its {name} is not transformers' own")
+    return method
 
 
 def _stock_function(modeling: ModuleType, name: str) -> Any:
@@ -84,8 +93,10 @@ def _find_difference(module: Module, swap: Swap) -> str | None:
     """Compares values in fp32. In bf16 the original rounds more often, so only dtypes and shapes count."""
     for dtype in (torch.float32, torch.bfloat16):
         try:
-            actual = _run_trial(swap.replacement.forward, module, swap, dtype)
             expected = _run_trial(swap.original, module, swap, dtype)
+            actual = _run_trial(swap.replacement.forward, module, swap, dtype)
+        except CannotSwap as reason:
+            return str(reason)
         except Exception as error:  # An operation refused the settings, or the class has other attributes.
             return f"a trial run failed with {type(error).__name__}: {error}"
         if list(actual) != list(expected):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from . import _subclass
-from ._check import CannotSwap, checked_swap
-from ._models import ARCHITECTURES, check_version, known_class
-from ._swap import Swap, swap_of
+from . import _replay, _subclass
+from ._check import checked_swap
+from ._models import check_version, replacements_for
+from ._replacement import CannotSwap
+from ._swap import Swap, carrier_swap, swap_of
 from ._wrappers import reaches_class_forward
 
 
@@ -38,14 +39,19 @@ class PatchReport:
         return "; ".join([f"moesaic swapped {counts}", *_describe_skipped(self.reasons)])
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Makes this one model use moesaic's routers, balance loss and hyper-connections.
+def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
+    """Makes this one transformers model use moesaic's routers, balance loss and hyper-connections.
 
-    Supports DeepSeek-V4, DeepSeek-V3, Qwen3-MoE, Mixtral and ERNIE-4.5-MoE, also inside a wrapper. Each
-    module is first run beside its replacement, and skipped if they differ. Raises `ValueError`, and changes
-    nothing, if no module can be swapped, if the model is already patched, or if transformers is too old.
+    The model may be inside a wrapper. Its `forward` then takes `routing`: expert ids of shape
+    [batch, length, MoE layers, k], which the routers weigh instead of choosing, except at -1.
+
+    Each module is first run beside its replacement, and skipped if they differ. Raises `ValueError`, and
+    changes nothing, if no module can be swapped, if the model is already patched, if transformers is too old,
+    or if `mode` is not "routing".
     """
     _check_type(model)
+    if mode != "routing":
+        raise ValueError(f"mode: expected 'routing', got {mode!r}")
     check_version()
     if _swapped_modules(model):
         raise ValueError(
@@ -53,21 +59,15 @@ def patch(model: nn.Module) -> PatchReport:
         )
 
     # Every module is checked before any is changed, so that an error leaves the model as it was.
-    report, steps = PatchReport(_roots=[weakref.ref(model)]), []
-    for name, module in model.named_modules():
-        if known_class(type(module)) is None:
-            continue
-        try:
-            steps.append((name, module, _swap_for(module), _subclass.class_for(module)))
-        except CannotSwap as reason:
-            report.skipped.append(name)
-            report.reasons[name] = str(reason)
-    if not steps:
+    report = PatchReport(_roots=[weakref.ref(model)])
+    swaps = _checked_swaps(model, report)
+    if not swaps:
         raise _nothing_to_swap(model, report)
+    swaps = {module: carrier_swap() for module in _replay.carriers(model)} | swaps
+    classes = {module: _subclass.class_for(module) for module in swaps}
 
-    for name, module, swap, cls in steps:
-        _subclass.install(module, swap, cls)
-        report.swapped.setdefault(swap.replacement.kind, []).append(name)
+    for module, swap in swaps.items():
+        _subclass.install(module, swap, classes[module])
         report._swaps.add(swap)
         report._roots.append(weakref.ref(module))  # `model` may be a wrapper that is dropped before the undo
     return report
@@ -92,6 +92,22 @@ def _swapped_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if swap_of(module) is not None]
 
 
+def _checked_swaps(model: nn.Module, report: PatchReport) -> dict[nn.Module, Swap]:
+    """Enters each module that has a replacement in the report, as swapped or as skipped."""
+    swaps = {}
+    for name, module in model.named_modules():
+        if not replacements_for(type(module)):
+            continue
+        try:
+            swaps[module] = _swap_for(module)
+        except CannotSwap as reason:
+            report.skipped.append(name)
+            report.reasons[name] = str(reason)
+        else:
+            report.swapped.setdefault(swaps[module].replacement.kind, []).append(name)
+    return swaps
+
+
 def _swap_for(module: nn.Module) -> Swap:
     if not reaches_class_forward(module):
         raise CannotSwap("its forward has been replaced or wrapped on the instance")
@@ -103,7 +119,7 @@ def _nothing_to_swap(model: nn.Module, report: PatchReport) -> ValueError:
     if report.skipped:
         causes = "; ".join(_describe_skipped(report.reasons))
         return ValueError(f"model: no module of this {name} can be swapped; {causes}")
-    return ValueError(f"model: expected a transformers model of {', '.join(ARCHITECTURES)}, got {name}")
+    return ValueError(f"model: expected a transformers model with routers, such as Mixtral, got {name}")
 
 
 def _describe_skipped(reasons: dict[str, str]) -> list[str]:

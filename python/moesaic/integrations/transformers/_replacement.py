@@ -12,6 +12,10 @@ Random = Callable[..., Tensor]
 """Takes sizes, and returns normally distributed values on the CPU."""
 
 
+class CannotSwap(Exception):
+    """Its message is the reason, as the report gives it."""
+
+
 @dataclass(frozen=True)
 class Replacement:
     """What can run in place of one class's `forward`."""
@@ -23,12 +27,17 @@ class Replacement:
     trial: Callable[[Forward, Module, Random], dict[str, Tensor]]
     """Runs the given forward with a module's settings, on small random weights and inputs.
 
-    It must not read the module's tensors, which may be sharded, offloaded or on the meta device.
+    It must not read the module's tensors, which may be sharded, offloaded or on the meta device. It raises
+    `CannotSwap` for a difference that such a run would not show.
     """
     inlined_children: tuple[str, ...] = ()
     """The submodules whose work `forward` does itself, without calling them."""
     inlined_functions: tuple[str, ...] = ()
     """The same for functions of the modeling file."""
+    inlined_methods: tuple[str, ...] = ()
+    """The same for the module's other methods. A class without them is no candidate."""
+    routes_tokens: bool = False
+    """Whether this is a router of the sequence's tokens. Its `forward` then takes `routing`, [tokens, k]."""
 
 
 class StandIn:
@@ -37,16 +46,32 @@ class StandIn:
     It lets a `forward` run with other weights or submodules. Calling it runs no hook.
     """
 
+    _original: Any = None  # torch.compile looks at an instance before `__init__` has run.
+
     def __init__(self, original: Any, **attributes: Any) -> None:
-        self._original = original
-        for name, value in attributes.items():
-            setattr(self, name, value)
+        for name, value in (("_original", original), *attributes.items()):
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`super()` checks this, in a `forward` that extends its parent's."""
+        return type(self) if self._original is None else self._original.__class__
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._original[key]
 
     def forward(self, *args: Any) -> Any:
         """transformers' checkpointing wrapper also looks this up, on the class."""
         return type(self._original).forward(self, *args)
 
     __call__ = forward
+
+
+class LiveStandIn(StandIn):
+    """For a real call, as opposed to a trial: what the `forward` stores on it goes to the module."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.nn.utils import parametrize
 
-from ._check import CannotSwap, checked_swap
+from . import _replay
+from ._check import checked_swap
 from ._models import check_version
-from ._replacement import Forward, Module
-from ._swap import SWAP_ATTRIBUTE, UNCHECKED, Swap
+from ._replacement import CannotSwap, Forward, Module
+from ._swap import CARRIER, SWAP_ATTRIBUTE, UNCHECKED, Swap, carrier_swap
 from ._wrappers import ACCELERATE_SLOT, holds_class_forward
 
 
@@ -30,8 +31,11 @@ class _Generated:
 
     def __setstate__(self: Module, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        if vars(self).get(SWAP_ATTRIBUTE) == UNCHECKED:
+        mark = vars(self).get(SWAP_ATTRIBUTE)
+        if mark == UNCHECKED:
             check_unpickled(self)
+        elif mark == CARRIER:
+            setattr(self, SWAP_ATTRIBUTE, carrier_swap())
 
 
 def check_unpickled(module: Module) -> None:
@@ -95,11 +99,18 @@ def _generate(base: Any) -> Any:
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may hold on to this method after the swap has been removed.
         swap = getattr(self, SWAP_ATTRIBUTE, None)
-        if swap is not None and swap.holds(self):
-            result = swap.replacement.forward(self, *args, **kwargs)
+        if swap is None:
+            return base.forward(self, *args, **kwargs)
+        if _replay.KEYWORD in kwargs:
+            return _replay.run(functools.partial(compute, swap), self, args, kwargs)
+        return compute(swap, self, args, kwargs)
+
+    def compute(swap: Swap, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if swap.holds(module):
+            result = swap.replacement.forward(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return base.forward(self, *args, **kwargs)
+        return base.forward(module, *args, **kwargs)
 
     # `generate` and `Trainer` read the signature. `functools.wraps` would also set `__wrapped__`, which
     # accelerate follows when it removes its own wrappers, and so would remove us.

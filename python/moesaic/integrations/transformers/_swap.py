@@ -9,6 +9,8 @@ from ._wrappers import is_intercepted
 SWAP_ATTRIBUTE = "_moesaic_swap"
 UNCHECKED = "unchecked"
 """What a pickle holds in place of a `Swap`. The process that loads it may have other code."""
+CARRIER = "carrier"
+"""The kind of a swap that only hands `routing` on, and what a pickle holds in its place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,7 @@ class Swap:
     parameters: tuple[str, ...]
     """The names of the original's positional parameters, after `self`."""
     functions: tuple[tuple[Any, str, Forward], ...]
-    """(class or modeling file, name, function), for the original and each inlined function."""
+    """(class or modeling file, name, function), for the original and each inlined function or method."""
     children: tuple[tuple[str, Forward], ...]
     """(name, its class's forward), for each inlined child."""
 
@@ -35,6 +37,9 @@ class Swap:
         for name, forward in self.children:
             child = module._modules[name]
             if type(child).forward is not forward or is_intercepted(child):
+                return False
+        for name in self.replacement.inlined_methods:  # noqa: SIM110 (a generator costs more host time)
+            if name in module.__dict__:
                 return False
         return True
 
@@ -52,7 +57,16 @@ class Swap:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (UNCHECKED,)
+        return str, (CARRIER if self.replacement.kind == CARRIER else UNCHECKED,)
+
+
+def _no_change(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
+
+
+def carrier_swap() -> Swap:
+    """For a module between the model and its routers. It keeps its own `forward`, so it needs no trial."""
+    return Swap(Replacement(CARRIER, _no_change, _no_change), _no_change, (), (), ())
 
 
 def swap_of(module: Module) -> Swap | None:

@@ -27,6 +27,12 @@ def is_stock(function: Any) -> bool:
     return not is_foreign(inspect.unwrap(function, stop=is_foreign))
 
 
+def without_grad_mode(function: Any) -> Any:
+    """The function inside a decorator such as `torch.no_grad()`, or else the function itself."""
+    written_in = getattr(function, "__globals__", {}).get("__name__")
+    return function.__wrapped__ if written_in == "torch.utils._contextlib" else function
+
+
 def holds_class_forward(module: Module, slot: str) -> bool:
     """Whether this attribute of the instance is just its class's `forward`, bound to it."""
     method: Any = vars(module).get(slot)
