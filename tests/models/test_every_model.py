@@ -214,6 +214,34 @@ def test_groups_that_do_not_keep_other_experts_out_are_refused():
         patched_pair("axk2", n_group=4, topk_group=2)
 
 
+@pytest.mark.parametrize("architecture", sorted({"qwen3_vl_moe", "dots3_note"} & set(architectures())))
+def test_with_an_image(architecture):
+    """The vision tower of dots3-note has routers too, which take no ids."""
+    (model_class,) = (cls for cls in model_classes(architecture) if "Conditional" in cls.__name__)
+    plain = build(model_class, image_token_id=2)
+    patched, inputs, vision = copy.deepcopy(plain), batch(plain) | FLAG, plain.config.vision_config
+    routers = moesaic.patch(patched).swapped["router"]
+    inputs["input_ids"][0, 1:5] = 2
+    inputs["mm_token_type_ids"] = (inputs["input_ids"] == 2).int()
+    inputs["pixel_values"] = torch.randn(
+        16, 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+    )
+    inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
+    assert_same_step(plain, step(plain, inputs), patched, inputs)
+    check_replay(plain, patched, [name for name in routers if "language_model" in name], inputs)
+
+
+def test_routers_that_share_a_layers_tokens_match_but_refuse_ids():
+    """ERNIE-4.5-VL sends text and image tokens to different routers."""
+    plain, patched, _ = patched_pair("ernie4_5_vl_moe")
+    tokens = batch(plain)["input_ids"]
+    inputs = {"input_ids": tokens, "moe_mm_token_type_ids": tokens % 2}
+    expected, actual = (model.model.language_model(**inputs).last_hidden_state for model in (plain, patched))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+    with pytest.raises(ValueError, match="routing: expected 2 ids for each of a router's"):
+        patched.model.language_model(**inputs, routing=torch.full((*tokens.shape, 3, 2), -1))
+
+
 @pytest.mark.parametrize("in_config", [False, True])
 @pytest.mark.parametrize("flag", [{}, {"output_router_logits": False}, FLAG])
 @pytest.mark.parametrize("architecture", ["glm4v_moe", "qwen3_omni_moe"])

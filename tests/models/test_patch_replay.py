@@ -261,6 +261,18 @@ def test_one_compiled_graph_serves_all_ids(architecture):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("unit", ["model", "layers"])
+def test_compiled_and_checkpointed(unit):
+    plain, patched = pair("qwen3_moe", use_cache=False, output_router_logits=False)
+    patched.set_experts_implementation("batched_mm")
+    by_transformers(patched, reentrant=False)
+    torch.compiler.reset()
+    for module in [patched] if unit == "model" else patched.model.layers:
+        module.compile(backend="aot_eager")
+    for _ in range(2):
+        assert_replays(plain, patched)
+
+
 def ids_of_shape(*shape, dtype=torch.int32):
     return torch.full(shape, -1, dtype=dtype)
 

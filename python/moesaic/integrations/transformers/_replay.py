@@ -31,8 +31,8 @@ Compute = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
 class _Column:
     """One MoE layer's ids, [tokens, k], and the modules of the model that lead to a router."""
 
-    def __init__(self, ids: Tensor, path: list[Module]) -> None:
-        self.ids, self.path, self.uses = ids, set(path), 0
+    def __init__(self, ids: Tensor, path: set[Module]) -> None:
+        self.ids, self.path, self.uses = ids, path, 0
 
 
 class _Replay:
@@ -47,9 +47,9 @@ class _Replay:
         by_layer = routing.permute(2, 0, 1, 3).to(
             torch.int64, copy=True, memory_format=torch.contiguous_format
         )
-        self.shape = tuple(routing.shape)
+        self.shape, on_path = tuple(routing.shape), set(path)
         self.columns = {
-            layer: _Column(ids, path) for layer, ids in zip(layers, by_layer.flatten(1, 2), strict=True)
+            layer: _Column(ids, on_path) for layer, ids in zip(layers, by_layer.flatten(1, 2), strict=True)
         }
 
 

@@ -1,4 +1,4 @@
-"""The routers that return logits, weights and ids. Each is named after the first model that had it."""
+"""The routers that return logits, weights and ids. Each is named after one of the models that have it."""
 
 import types
 from dataclasses import replace
@@ -131,21 +131,22 @@ LONGCAT = tuple(
 # Sigmoid, or a score that the config names.
 
 
+def _scaled_sigmoid(router: Module) -> Options:
+    return _biased_sigmoid(router.e_score_correction_bias, router.routed_scaling_factor)
+
+
 def _beam_options(router: Module) -> Options:
     return _biased_sigmoid(router.e_score_correction_bias) | _groups(router) | _optional_norm(router)
 
 
 def _deepseek_v3_options(router: Module) -> Options:
-    options = _biased_sigmoid(router.e_score_correction_bias, router.routed_scaling_factor)
-    return options | _groups(router) | _optional_norm(router)
+    return _scaled_sigmoid(router) | _groups(router) | _optional_norm(router)
 
 
 def _axk2_options(router: Module) -> Options:
     if router.num_group is not None and router.topk_group < router.num_group:
         raise CannotSwap("an expert outside its best groups can win, with a score of 0")
-    return _biased_sigmoid(router.e_score_correction_bias, router.routed_scaling_factor) | _optional_norm(
-        router
-    )
+    return _scaled_sigmoid(router) | _optional_norm(router)
 
 
 def _deepseek_v4_options(router: Module, **selection: Tensor) -> Options:
@@ -167,6 +168,11 @@ def _kolibri_gate(router: Module, x: Tensor) -> Tensor:
     if x.is_cuda and x.dtype == router.weight.dtype and not torch.is_grad_enabled():
         return gate_logits(x, router.weight)
     return linear_in_fp32(router, x)
+
+
+def _kolibri_choice(router: Module, logits: Tensor) -> Tensor:
+    """Its bias shifts the logits, where `route`'s shifts the scores."""
+    return _ops.route((logits + router.e_score_correction_bias).detach(), router.top_k)[1]
 
 
 def _linear_in_weight_dtype(router: Module, x: Tensor) -> Tensor:
@@ -233,7 +239,7 @@ LAGUNA = Router(
 
 ERGO = Router(
     lambda router, x: router.linear(x),
-    lambda router: _biased_sigmoid(router.e_score_correction_bias, router.routed_scaling_factor),
+    _scaled_sigmoid,
     dtype="float32",
     experts=lambda router: router.linear.out_features,
 ).replacement()
@@ -261,8 +267,5 @@ MUSE_SPARK = Router(
 KOLIBRI = Router(
     _kolibri_gate,
     lambda router: {"score": "sigmoid"} | _optional_norm(router),
-    # Its bias shifts the logits, where `route`'s shifts the scores.
-    choose=lambda router, logits: _ops.route(
-        (logits + router.e_score_correction_bias).detach(), router.top_k
-    )[1],
+    choose=_kolibri_choice,
 ).replacement()
