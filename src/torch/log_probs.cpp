@@ -1,5 +1,6 @@
 #include "moesaic/log_probs.h"
 
+#include "moesaic/sample.h"
 #include "torch/declare.h"
 
 namespace moesaic::torch {
@@ -42,6 +43,8 @@ const char* name_of(Entropy value) {
 MOESAIC_FIELDS(LogProbsOptions, top_k, top_p, min_p, temperature, ties, kept, keep_target, ignore_index,
                vocab_size, entropy, order);
 MOESAIC_FIELDS(LogProbsOutputs, log_probs, entropy, saved);
+MOESAIC_FIELDS(SampleOptions, top_k, top_p, min_p, temperature, ties, order, max_kept, vocab_size);
+MOESAIC_FIELDS(SampleOutputs, log_probs, tokens, kept, saved);
 MOESAIC_FIELDS(Shard, rank, ranks, vocab_start);
 MOESAIC_FIELDS(LogProbsStage, index, first_token, state, received);
 
@@ -56,6 +59,9 @@ void declare_log_probs(Library& library) {
   library.declare<"log_probs_backward", log_probs_backward>("grad_out_log_probs", "grad_out_entropy",
                                                             "logits", "targets", kFields, kFields,
                                                             "out_saved", "grad_logits");
+  library.declare<"sample", sample>("logits", "uniform", kFields, "out_").optional({"out_kept", "out_saved"});
+  library.declare<"sample_backward", sample_backward>("grad_out_log_probs", "logits", "out_tokens", kFields,
+                                                      "out_saved", "grad_logits");
 }
 
 }  // namespace moesaic::torch

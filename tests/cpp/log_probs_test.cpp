@@ -1,5 +1,6 @@
 #include "moesaic/log_probs.h"
 
+#include "moesaic/sample.h"
 #include "support.h"
 
 namespace moesaic::testing {
@@ -135,6 +136,31 @@ TEST(LogProbs, NameTheWrongArgument) {
   refused("kept", {.kept = logits.view});
   refused("vocab_size", {.vocab_size = 5});
   refused("targets", {.vocab_size = 3});
+}
+
+TEST(Sample, ItsTokensAndSetsScoreToItsBits) {
+  constexpr int64_t kRows = 6;
+  for (const DType dtype : kFloatTypes) {
+    for (const int64_t vocabulary : {3, 1025, 9001}) {
+      // So narrow that 16-bit logits have many ties.
+      const Tensor logits = Tensor::normal(dtype, {kRows, vocabulary}, 0.01F);
+      const Tensor uniform(DType::Float32, {kRows});
+      for (int row = 0; row < kRows; ++row)
+        uniform.data<float>()[row] = static_cast<float>(row) / (kRows - 1);
+      for (const FilterTies ties : {FilterTies::Highest, FilterTies::Lowest}) {
+        Tensor sampled, tokens, kept, scored;
+        run([&](const Context& c) {
+          sample(c, logits.view, uniform.view, {.top_p = 0.3, .ties = ties, .max_kept = 500},
+                 {sampled.out(), tokens.out(), kept.out()});
+        });
+        run([&](const Context& c) {
+          log_probs(c, logits.view, tokens.view, {.kept = kept.view}, {scored.out()});
+        });
+        EXPECT_TRUE(sampled == scored);
+        for (int row = 0; row < kRows; ++row) EXPECT_TRUE(std::isfinite(sampled[row]));
+      }
+    }
+  }
 }
 
 }  // namespace

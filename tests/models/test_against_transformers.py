@@ -4,11 +4,10 @@ import importlib
 from types import SimpleNamespace
 
 import pytest
-import torch
 from support.calls import evaluate
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import normal, uniform
-from support.logits import check_kept_set
+from support.logits import check_kept_set, gpt2_logits
 
 import moesaic
 
@@ -111,20 +110,6 @@ def test_hyper_connections(device, dtype):
         assert_near(actual, wanted, absolute=1e-4)
 
 
-@pytest.fixture(scope="module")
-def gpt2_logits():
-    """From the local model cache, which running examples/score_text.py fills; tests use no network."""
-    transformers = pytest.importorskip("transformers")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            "openai-community/gpt2", local_files_only=True
-        )
-    except OSError:
-        pytest.skip("openai-community/gpt2 is not in the local model cache")
-    with torch.no_grad():
-        return model(torch.tensor([[464, 3139, 286, 4881, 318, 6342, 11, 290]])).logits[0]
-
-
-def test_kept_set_of_gpt2_logits(device, dtype, gpt2_logits):
+def test_kept_set_of_gpt2_logits(device, dtype):
     for options in ({"top_k": 50}, {"top_p": 0.9}, {"top_k": 500, "top_p": 0.95, "temperature": 0.7}):
-        check_kept_set(gpt2_logits.to(device, dtype), **options)
+        check_kept_set(gpt2_logits().to(device, dtype), **options)

@@ -56,7 +56,7 @@ def test_wrong_dtypes(device, operation):
         dtypes = [torch.complex64]
         if name in ("ids", "plan", "offsets", "counts", "targets", "kept", "top_k", "q"):
             dtypes.append(torch.float32)
-        elif name in ("logits", "x", "rows", "residual"):
+        elif name in ("logits", "x", "rows", "residual", "hidden"):
             dtypes += [torch.float64, torch.int64]
         if (operation.name, name) != ("dispatch", "x"):  # It moves any dtype.
             wrong += [(name, dtype, map_tensors(lambda x, to=dtype: x.to(to), value)) for dtype in dtypes]
@@ -168,7 +168,7 @@ def test_sparse_tensors_and_huge_ints(operation):
     arguments = operation.make(5, torch.float32, "cpu")
     first = next(iter(tensor_arguments(arguments)))
     wrong = [(name, "past 64 bits", 2**64) for name, value in arguments.items() if type(value) is int]
-    if "targets" in arguments:
+    if "targets" in arguments or "uniform" in arguments:
         wrong = []  # A top_k past the vocabulary filters nothing.
     if operation.name != "update_bias":
         wrong.append((first, "sparse", map_tensors(torch.Tensor.to_sparse, arguments[first])))

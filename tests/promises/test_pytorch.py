@@ -23,6 +23,10 @@ def with_gradients(operation, arguments):
     return arguments | leaves, tree_leaves(leaves)
 
 
+def first_floating(results):
+    return next(each for each in tree_leaves(results) if each.is_floating_point())
+
+
 class RawCalls(TorchDispatchMode):
     """Records the registered operators that public functions call, forward and backward."""
 
@@ -191,7 +195,7 @@ def test_each_gradient_alone_equals_it_among_all(device, operation):
 @each_operation(differentiable)
 def test_backward_may_run_twice_on_a_retained_graph(device, operation):
     arguments, leaves = with_gradients(operation, operation.make(13, BF16, device))
-    output = tree_leaves(operation.function(**arguments))[0]
+    output = first_floating(operation.function(**arguments))
     given = cotangent(output)
     first, second = (torch.autograd.grad(output, leaves[0], given, retain_graph=True) for _ in range(2))
     assert_same_bits((second, given), (first, cotangent(output)))
@@ -201,7 +205,7 @@ def test_backward_may_run_twice_on_a_retained_graph(device, operation):
 def test_double_backward_raises(device, operation):
     """The cotangent is constant, the case in which `once_differentiable` would silently give nothing."""
     arguments, leaves = with_gradients(operation, operation.make(13, torch.float32, device))
-    output = tree_leaves(operation.function(**arguments))[0]
+    output = first_floating(operation.function(**arguments))
     with pytest.raises(RuntimeError):
         (gradient,) = torch.autograd.grad(output, leaves[0], cotangent(output), create_graph=True)
         (gradient.square().sum() + leaves[0].sum()).backward()
@@ -225,7 +229,7 @@ def test_forward_mode_raises(operation):
 )
 def test_an_input_changed_before_backward_is_noticed(device, operation):
     arguments, leaves = with_gradients(operation, operation.make(13, torch.float32, device))
-    output = tree_leaves(operation.function(**arguments))[0]
+    output = first_floating(operation.function(**arguments))
     leaves[0].detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
@@ -249,7 +253,7 @@ def test_vmap_and_functional_gradients_are_refused(operation):
     arguments, name = operation.make(13, torch.float32, "cpu"), operation.differentiable[0]
 
     def first_result(value):
-        return tree_leaves(operation.function(**arguments | {name: value}))[0].sum()
+        return first_floating(operation.function(**arguments | {name: value})).sum()
 
     with pytest.raises(RuntimeError, match="vmap"):
         torch.vmap(first_result)(map_tensors(lambda x: x[None], arguments[name]))

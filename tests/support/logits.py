@@ -1,7 +1,9 @@
 """Rows of logits that are hard to filter, and a check of the kept set at its edge."""
 
+import functools
 import math
 
+import pytest
 import torch
 
 import moesaic
@@ -49,7 +51,26 @@ def hard_rows(vocab, dtype, device):
     return torch.stack(rows).to(dtype)
 
 
-def _kept_bounds(rows, top_k=None, top_p=1.0, min_p=0.0, ties="highest", order="top_k_first", **_):
+@functools.cache
+def gpt2_logits():
+    """From the local model cache, which running examples/score_text.py fills; tests use no network."""
+    transformers = pytest.importorskip("transformers")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            "openai-community/gpt2", local_files_only=True
+        )
+    except OSError:
+        pytest.skip("openai-community/gpt2 is not in the local model cache")
+    with torch.no_grad():
+        return model(torch.tensor([[464, 3139, 286, 4881, 318, 6342, 11, 290]])).logits[0]
+
+
+def rows_of(logits, temperature=1.0, **_):
+    """The reference's view of [rows, vocab] logits, in float64."""
+    return _Rows(logits.double(), torch.zeros_like(logits[:, 0]), temperature, -100)
+
+
+def kept_bounds(rows, top_k=None, top_p=1.0, min_p=0.0, ties="highest", order="top_k_first", **_):
     """Tokens that must be kept, and tokens that may be."""
     edge = EDGE * (top_p < 1)
     narrow = rows.filtered(top_k, top_p - edge, min_p * (1 + 4 * EDGE), ties, order)
@@ -66,8 +87,8 @@ def edge_targets(logits, kept, ties):
 
 def check_kept_set(logits, **options):
     """Scores the tokens around each row's edge. Options are scalars, or tensors of one value a row."""
-    rows = _Rows(logits.double(), torch.zeros_like(logits[:, 0]), options.get("temperature", 1.0), -100)
-    narrow, wide = _kept_bounds(rows, **options)
+    rows = rows_of(logits, **options)
+    narrow, wide = kept_bounds(rows, **options)
     targets = edge_targets(logits, narrow, options.get("ties", "highest"))
     per_target = {
         name: value[:, None].expand_as(targets) if isinstance(value, torch.Tensor) else value

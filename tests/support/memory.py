@@ -1,6 +1,7 @@
 """What a call allocates, keeps and reads."""
 
 import ctypes
+import itertools
 import mmap
 
 import torch
@@ -15,10 +16,25 @@ def largest_allocation(device, call):
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
+    return max(_allocations(call))
+
+
+def peak_allocated(device, call):
+    """The most memory that the call holds at once."""
+    return (
+        largest_allocation(device, call)
+        if device == "cuda"
+        else max(itertools.accumulate(_allocations(call)))
+    )
+
+
+def _allocations(call):
+    """Bytes on the CPU, in order, and negative when freed."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     # The raw events, because an op's own figure is net of what it freed.
-    return max(event.nbytes() for event in profiler.profiler.kineto_results.events())
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return [event.nbytes() for event in events]
 
 
 def saved_for_backward(call):

@@ -271,6 +271,38 @@ def _log_probs(name, function, *, tensors=(), **options):
     return Operation(name, attrgetter(function), make, per_token, differentiable=("logits",), refused=refused)
 
 
+def _sample(name, *tensors, **options):
+    scoring = _log_probs(name, "log_probs", tensors=tensors, **options)
+
+    def make(tokens, dtype, device):
+        arguments = scoring.make(tokens, dtype, device)
+        del arguments["targets"]
+        return arguments | {"uniform": uniform(tokens, device=device)}
+
+    refused = {key: values for key, values in scoring.refused.items() if key != "vocab_start"}
+    refused |= {"max_kept": [0, -1, 2**21 + 1], "generator": [torch.Generator()]}
+    per_token = ("logits", "uniform", *tensors)
+    return Operation(name, attrgetter("sample"), make, per_token, True, ("logits",), refused, cpu_only=True)
+
+
+def _head(name, *tensors, **options):
+    scoring = _log_probs(name, "log_probs", tensors=tensors, **options)
+
+    def make(tokens, dtype, device):
+        arguments = scoring.make(tokens, dtype, device)
+        del arguments["logits"]
+        return {
+            "hidden": normal(tokens, 40, device=device, dtype=dtype),
+            "weight": matrix(331, 40, device=device, dtype=dtype),
+            "bias": normal(331, device=device, dtype=dtype),
+            **arguments,
+        }
+
+    refused = scoring.refused | {"entropy": ["both"], "out_dtype": [torch.float16, torch.int8]}
+    per_token = ("hidden", "targets", *tensors)
+    return _product(name, make, ("hidden", "weight", "bias"), per_token=per_token, refused=refused)
+
+
 _ROUTE_REFUSED = {
     "top_k": [0, -1, 65],
     "score": ["tanh"],
@@ -459,6 +491,11 @@ OPERATIONS = [
     _log_probs("log_probs-joint", "log_probs", top_k=40, top_p=0.9, order="joint"),
     _log_probs("log_probs-kept", "log_probs", tensors=("kept",)),
     _log_probs("entropy", "log_probs_and_entropy", tensors=("top_k", "top_p", "min_p", "temperature")),
+    _sample("sample"),
+    _sample("sample-filtered", "top_k", "top_p", "min_p", "temperature", max_kept=20),
+    _head("linear_log_probs", "temperature", "kept"),
+    # Logits that are rounded to 16 bits would be filtered otherwise than the reference's.
+    _head("linear_log_probs-filtered", "top_p", entropy="full", keep_target=True, out_dtype=torch.float32),
 ]
 
 

@@ -1,6 +1,7 @@
 """The public operations, a module for each family."""
 
 from moesaic._ops.gemm import experts, grouped_linear, linear
+from moesaic._ops.head import linear_log_probs
 from moesaic._ops.losses import balance_loss, z_loss
 from moesaic._ops.mhc import mhc_coefficients, mhc_head, mhc_post, mhc_post_collapse, mhc_post_pre, mhc_pre
 from moesaic._ops.norm import rms_norm
@@ -14,6 +15,7 @@ from moesaic._ops.routing import (
     route,
     update_bias,
 )
+from moesaic._ops.sampling import sample
 from moesaic._ops.vocab import log_probs, log_probs_and_entropy
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "experts",
     "grouped_linear",
     "linear",
+    "linear_log_probs",
     "log_probs",
     "log_probs_and_entropy",
     "mhc_coefficients",
@@ -38,6 +41,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "route",
+    "sample",
     "swiglu",
     "swiglu_quantize",
     "update_bias",

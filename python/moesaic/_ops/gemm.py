@@ -8,13 +8,13 @@ from torch import Tensor
 from moesaic._ops.autograd import Gradient
 from moesaic._ops.op import native_op
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _Operand = TypeVar("_Operand")
 
 
-def _cast(value: _Operand) -> _Operand:
+def autocast(value: _Operand) -> _Operand:
     """What autocast does to the operands of `F.linear`. Other values go on to the checks."""
-    if isinstance(value, Tensor) and value.dtype in _FLOATS:
+    if isinstance(value, Tensor) and value.dtype in FLOATS:
         device = "cuda" if value.is_cuda else "cpu"
         if torch.is_autocast_enabled(device):
             return value.to(torch.get_autocast_dtype(device))  # type: ignore[return-value]
@@ -35,17 +35,14 @@ def _gradient_layouts(name: str, x: Tensor | None, weight: Tensor, grad_y: Tenso
 
 
 def _linear_layouts(x: Tensor, weight: Tensor, out_dtype: int | None, **_: Any) -> dict[str, Tensor]:
-    return {"out_y": _product_layout(x, weight, None if out_dtype is None else _FLOATS[out_dtype])}
+    return {"out_y": _product_layout(x, weight, None if out_dtype is None else FLOATS[out_dtype])}
 
 
-linear_op = native_op("linear", _linear_layouts, dtypes=_FLOATS)
-Gradient(
-    linear_op,
-    native_op(
-        "linear_backward", lambda grad_out_y, x, weight, **_: _gradient_layouts("x", x, weight, grad_out_y)
-    ),
-    only_for={"x": "weight"},
+linear_op = native_op("linear", _linear_layouts, dtypes=FLOATS)
+linear_backward_op = native_op(
+    "linear_backward", lambda grad_out_y, x, weight, **_: _gradient_layouts("x", x, weight, grad_out_y)
 )
+Gradient(linear_op, linear_backward_op, only_for={"x": "weight"})
 
 
 @linear_op.serves()
@@ -56,7 +53,9 @@ def linear(
 
     Sums are fp32, with one rounding after the bias, which `out_dtype=torch.float32` skips.
     """
-    y: Tensor = linear_op.call(x=_cast(x), weight=_cast(weight), bias=_cast(bias), out_dtype=out_dtype)
+    y: Tensor = linear_op.call(
+        x=autocast(x), weight=autocast(weight), bias=autocast(bias), out_dtype=out_dtype
+    )
     return y
 
 
@@ -89,7 +88,7 @@ def grouped_linear(
     an expert's count are neither read nor written, and there is no gradient.
     """
     y: Tensor = _grouped_linear.call(
-        rows=_cast(rows), weight=_cast(weight), offsets=offsets, counts=counts, bias=_cast(bias)
+        rows=autocast(rows), weight=autocast(weight), offsets=offsets, counts=counts, bias=autocast(bias)
     )
     return y
 
@@ -124,11 +123,11 @@ def experts(
     `dispatch`, `grouped_linear`, `swiglu`, `grouped_linear` and `combine` in turn.
     """
     y: Tensor = _experts.call(
-        x=_cast(x),
+        x=autocast(x),
         ids=ids,
         weights=weights,
-        gate_up=_cast(gate_up),
-        down=_cast(down),
+        gate_up=autocast(gate_up),
+        down=autocast(down),
         limit=limit,
         with_out_saved=False,
     )[0]

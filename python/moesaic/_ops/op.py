@@ -109,7 +109,10 @@ class Op:
                     check.integer(shown, each)
 
     def _fake(self, layouts: Layouts, *values: Any) -> Any:
-        given = dict(zip(self.names, values, strict=True))
+        return self.fake(layouts, dict(zip(self.names, values, strict=True)))
+
+    def fake(self, layouts: Layouts, given: dict[str, Any]) -> Any:
+        """Empty results, for tensors without data."""
         self._check_one_device(given)
         made = layouts(**given)
         results = tuple(made[name] if given.get(f"with_{name}", True) else None for name in self.results)
@@ -156,11 +159,17 @@ def native_op(
 
 
 def python_op(
-    name: str, signature: str, kernel: Callable[..., Any], layouts: Layouts, like: Op | None = None
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    layouts: Layouts,
+    like: Op | None = None,
+    choices: dict[str, dict[Any, int]] | None = None,
 ) -> Op:
     """An op whose `kernel`, which takes keywords, is Python that a tracer should see as a single call.
 
-    In `signature`, {arguments} and {results} stand for those of `like`.
+    In `signature`, {arguments} and {results} stand for those of `like`, and {options} for its arguments
+    after the first. `choices` gives the enums that `like` does not have.
     """
 
     def by_keyword(*values: Any) -> Any:
@@ -168,8 +177,15 @@ def python_op(
 
     if like is not None:
         arguments, results = str(like.overload._schema).partition("(")[2].split(") -> ")
-        signature = signature.format(arguments=arguments, results=results)
+        options = arguments.partition(", ")[2]
+        signature = signature.format(arguments=arguments, options=options, results=results)
     registry.define(name + signature)
     registry.impl(name, by_keyword, "CompositeExplicitAutograd")
-    op = Op(name, by_keyword, layouts, like.choices if like else {}, like.neutral if like else {})
+    op = Op(
+        name,
+        by_keyword,
+        layouts,
+        (like.choices if like else {}) | (choices or {}),
+        like.neutral if like else {},
+    )
     return op

@@ -12,42 +12,41 @@ from moesaic._ops import groups, vocab_stages
 from moesaic._ops.autograd import Gradient
 from moesaic._ops.op import native_op, python_op
 
-_SAVED_WORDS = 9  # kLogProbsSavedWords
+SAVED_WORDS = 9  # kLogProbsSavedWords
+NO_FILTER = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
 
 
-def _layouts(logits: Tensor, targets: Tensor, **_: Any) -> dict[str, Tensor]:
+def result_layouts(logits: Tensor, targets: Tensor, **_: Any) -> dict[str, Tensor]:
     return {
         "out_log_probs": logits.new_empty(targets.shape, dtype=torch.float32),
         "out_entropy": logits.new_empty(targets.shape, dtype=torch.float32),
-        "out_saved": logits.new_empty((*targets.shape, _SAVED_WORDS), dtype=torch.int32),
+        "out_saved": logits.new_empty((*targets.shape, SAVED_WORDS), dtype=torch.int32),
     }
 
 
-def _over_ranks(group: str, **arguments: Any) -> tuple[Tensor | None, ...]:
+def over_ranks(group: str, **arguments: Any) -> tuple[Tensor | None, ...]:
     if arguments["logits"].is_meta:
-        return tuple(_log_probs.run_with(arguments))
+        return tuple(log_probs_op.run_with(arguments))
     return vocab_stages.run_stages(arguments, partial(vocab_stages.collective, groups.resolve(group)))
 
 
-_log_probs = native_op(
-    "log_probs", _layouts, neutral={"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
-)
+log_probs_op = native_op("log_probs", result_layouts, neutral=NO_FILTER)
 # The loop over stages is an op of its own, so that a compiler sees one call whatever the token count.
 _sharded = python_op(
     "sharded_log_probs",
     "({arguments}, str group, int rank, int ranks, int? vocab_start) -> {results}",
-    _over_ranks,
-    _layouts,
-    _log_probs,
+    over_ranks,
+    result_layouts,
+    log_probs_op,
 )
-_backward = native_op(
+backward_op = native_op(
     "log_probs_backward", lambda logits, **_: {"grad_logits": logits.new_empty(logits.shape)}
 )
 # What backward needs of the filters and the temperature is in out_saved.
-_UNREAD = {name: None for name in _backward.names if name.endswith("_tensor")}
+_UNREAD = {name: None for name in backward_op.names if name.endswith("_tensor")}
 _gradient = partial(Gradient, refused=["temperature_tensor"], public_name="log_probs")
-_gradient(_log_probs, _backward, fixed=_UNREAD | {"rank": 0, "ranks": 1, "vocab_start": None})
-_gradient(_sharded, _backward, fixed=_UNREAD)
+_gradient(log_probs_op, backward_op, fixed=_UNREAD | {"rank": 0, "ranks": 1, "vocab_start": None})
+_gradient(_sharded, backward_op, fixed=_UNREAD)
 
 
 @_sharded.serves(fixed=["rank", "ranks", "entropy"])
@@ -134,12 +133,17 @@ def log_probs_and_entropy(
     )[:2]
 
 
-def _entry(group: Any, vocab_start: int | None) -> Callable[..., tuple[Tensor, Tensor, None]]:
+def shard_of(group: Any, vocab_start: int | None) -> dict[str, Any]:
+    """The arguments by which an op knows this rank's part of the vocabulary."""
     if group is not None:
         name = groups.name_of(group)
-        return partial(
-            _sharded.call, group=name, rank=group.rank(), ranks=group.size(), vocab_start=vocab_start
-        )
+        return {"group": name, "rank": group.rank(), "ranks": group.size(), "vocab_start": vocab_start}
     if vocab_start is not None:
         raise ValueError(f"vocab_start needs a group, got {vocab_start} without one")
-    return _log_probs.call
+    return {"group": None, "rank": 0, "ranks": 1, "vocab_start": None}
+
+
+def _entry(group: Any, vocab_start: int | None) -> Callable[..., tuple[Tensor, Tensor, None]]:
+    if group is None and vocab_start is None:
+        return log_probs_op.call
+    return partial(_sharded.call, **shard_of(group, vocab_start))

@@ -16,6 +16,7 @@ _CHUNK_TOKENS = 8192
 
 # Runs the collective "max", "sum" or "gather" on a message and returns its result.
 Exchange = Callable[[str, Tensor], Tensor]
+Results = tuple[Tensor | None, ...]
 
 _stage = native_op("log_probs_stage", None)
 
@@ -29,10 +30,11 @@ def collective(group: dist.ProcessGroup, kind: str, message: Tensor) -> Tensor:
     return message
 
 
-def run_stages(arguments: dict[str, Any], exchange: Exchange) -> tuple[Tensor | None, ...]:
+def run_stages(arguments: dict[str, Any], exchange: Exchange) -> Results:
     """The results of the op `log_probs`, from its checked arguments and those of this rank's shard."""
-    targets, chunks, failure = arguments["targets"], [], None
-    for first in range(0, max(targets.numel(), 1), _CHUNK_TOKENS):
+    targets = arguments["targets"]
+
+    def run_chunk(first: int) -> Results:
         shape = (min(_CHUNK_TOKENS, targets.numel() - first), _STATE_WORDS)
         stage: dict[str, Any] = arguments | {
             "index": 0,
@@ -43,19 +45,30 @@ def run_stages(arguments: dict[str, Any], exchange: Exchange) -> tuple[Tensor | 
             "with_out_log_probs": True,
         }
         message, *outputs, step = _stage.run_with(stage)
+        while kind := _COLLECTIVES[step]:
+            stage.update(index=stage["index"] + 1, received=exchange(kind, message))
+            message, *outputs, step = _stage.run_with(stage)
+        return tuple(outputs)
+
+    return in_chunks(run_chunk, targets.shape, _CHUNK_TOKENS)
+
+
+def in_chunks(
+    run_chunk: Callable[[int], Results], tokens: torch.Size, step: int, alone: bool = False
+) -> Results:
+    """Joins the results of `run_chunk(first token)`. Unless this rank is `alone`, errors wait for the end."""
+    chunks, failure = [], None
+    for first in range(0, max(tokens.numel(), 1), step):
         try:
-            while kind := _COLLECTIVES[step]:
-                stage.update(index=stage["index"] + 1, received=exchange(kind, message))
-                message, *outputs, step = _stage.run_with(stage)
-            chunks.append(outputs)
+            chunks.append(run_chunk(first))
         except ValueError as error:
+            if alone:
+                raise
             # A bad value shows in a chunk's last stage. Ranks without it expect us for the other chunks.
             failure = failure or error
     if failure:
         raise failure
-    return tuple(
-        None if parts[0] is None else _joined(parts, targets.shape) for parts in zip(*chunks, strict=True)
-    )
+    return tuple(None if parts[0] is None else _joined(parts, tokens) for parts in zip(*chunks, strict=True))
 
 
 def _joined(parts: tuple[Tensor, ...], tokens: torch.Size) -> Tensor:

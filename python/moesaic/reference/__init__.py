@@ -6,7 +6,7 @@ float64 when given float64 and in fp32 otherwise, and is differentiable by autog
 """
 
 from moesaic.reference._experts import experts, grouped_linear, linear, rms_norm
-from moesaic.reference._log_probs import log_probs, log_probs_and_entropy
+from moesaic.reference._log_probs import linear_log_probs, log_probs, log_probs_and_entropy, sample
 from moesaic.reference._losses import balance_loss, z_loss
 from moesaic.reference._mhc import (
     mhc_coefficients,
@@ -28,6 +28,7 @@ __all__ = [
     "experts",
     "grouped_linear",
     "linear",
+    "linear_log_probs",
     "log_probs",
     "log_probs_and_entropy",
     "mhc_coefficients",
@@ -40,6 +41,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "route",
+    "sample",
     "swiglu",
     "swiglu_quantize",
     "update_bias",

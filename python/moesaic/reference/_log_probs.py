@@ -1,9 +1,13 @@
-"""Reference filtered log-probabilities, by a stable sort of each row."""
+"""Reference filtered log-probabilities and sampling, by a stable sort of each row."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moesaic.reference._common import best_first, widen
+from moesaic.reference._experts import linear
 
 
 def log_probs(
@@ -48,6 +52,71 @@ def log_probs_and_entropy(
     keep = rows.filtered(top_k, top_p, min_p, ties, order) if kept is None else rows.listed(kept)
     filtered = rows.log_softmax(keep, keep_target)
     return rows.at_targets(filtered), rows.entropy(rows.log_softmax() if entropy == "full" else filtered)
+
+
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    transform: Callable[[Tensor], Tensor] | None = None,
+    entropy: str | None = None,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
+    temperature: float | Tensor | None = 1.0,
+    ties: str = "highest",
+    order: str = "top_k_first",
+    kept: Tensor | None = None,
+    keep_target: bool = False,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`log_probs`, or with `entropy` the pair, of the transformed logits of a linear head."""
+    logits = linear(hidden, weight, bias, out_dtype=out_dtype)
+    logits = logits if transform is None else transform(logits)
+    options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
+    options |= {"ties": ties, "order": order, "kept": kept, "keep_target": keep_target}
+    options |= {"ignore_index": ignore_index, "vocab_size": vocab_size}
+    if entropy is None:
+        return log_probs(logits, targets, **options)
+    return log_probs_and_entropy(logits, targets, **options, entropy=entropy)
+
+
+def sample(
+    logits: Tensor,
+    *,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
+    temperature: float | Tensor | None = 1.0,
+    ties: str = "highest",
+    order: str = "top_k_first",
+    uniform: Tensor | None = None,
+    generator: torch.Generator | None = None,
+    max_kept: int | None = None,
+    vocab_size: int | None = None,
+) -> tuple[Tensor, ...]:
+    """The first token, in the order of ids, at which the filtered distribution adds up to over `uniform`."""
+    first = logits.new_zeros(logits.shape[:-1], dtype=torch.int64)
+    if uniform is None:
+        uniform = torch.rand(first.shape, generator=generator, dtype=torch.float64, device=logits.device)
+    rows = _Rows(logits[..., :vocab_size], first, temperature, -100)
+    keep = rows.filtered(top_k, top_p, min_p, ties, order) & (rows.logits > -torch.inf) & ~rows.faulty
+    if max_kept is not None:
+        keep &= best_first(rows.logits, "lowest" if ties == "lowest" else "highest").argsort(-1) < max_kept
+    log_probabilities = rows.log_softmax(keep | rows.faulty)
+    running = log_probabilities.detach().double().exp().cumsum(-1)
+    below_one = uniform.clamp(max=1 - torch.finfo(uniform.dtype).eps / 2).double()
+    tokens = torch.searchsorted(running, below_one[..., None] * running[..., -1:], right=True)
+    results = tokens.masked_fill(rows.faulty, -1)[..., 0], rows.finish(log_probabilities.gather(-1, tokens))
+    if max_kept is None:
+        return results
+    padded = torch.nn.functional.pad(keep, (0, max_kept))
+    ids = (~padded).byte().argsort(dim=-1, stable=True)[..., :max_kept]
+    return *results, ids.where(padded.gather(-1, ids), -1).int()
 
 
 class _Rows:
@@ -117,13 +186,13 @@ class _Rows:
         return torch.where(inside, torch.where(inside, self.tempered, -torch.inf).log_softmax(-1), -torch.inf)
 
     def at_targets(self, log_probabilities: Tensor) -> Tensor:
-        return self._finish(log_probabilities.gather(-1, self.targets))
+        return self.finish(log_probabilities.gather(-1, self.targets))
 
     def entropy(self, log_probabilities: Tensor) -> Tensor:
         finite = torch.where(log_probabilities > -torch.inf, log_probabilities, 0.0)
-        return self._finish(-(finite.exp() * finite).sum(-1, keepdim=True))
+        return self.finish(-(finite.exp() * finite).sum(-1, keepdim=True))
 
-    def _finish(self, values: Tensor) -> Tensor:
+    def finish(self, values: Tensor) -> Tensor:
         return torch.where(self.ignored, 0.0, torch.where(self.faulty, torch.nan, values)).squeeze(-1)
 
     def _per_token(self, option: float | Tensor) -> Tensor:

@@ -9,9 +9,10 @@
 //   scan_row(pass)           runs a pass over the logits (in a replay, the kept ones), into `words`
 //   with_list(list, body)    calls `body` with the list, or with a copy that is faster to read. A list has
 //                            `list.size()` entries `list[i]`, each a key and its count
-//   search_list(list, plan)  does what `run_passes` over the list would, after the Max pass; it may use up a
-//   copy count_ties_before()      see Selection::ties_before; for this rank's shard list_best(keys) finds the
-//   shard's top-k threshold and writes the keys above it
+//   search_list(list, plan)  does what `run_passes` over the list would, after the Max pass; it may use up
+//                            a copy
+//   count_ties_before()      see Selection::ties_before; for this rank's shard
+//   list_best(keys)          finds the shard's top-k threshold and writes the keys above it
 #pragma once
 
 #include "ops/vocab/fingerprint.h"

@@ -1,87 +1,11 @@
 #include "moesaic/log_probs.h"
 
-#include "core/call.h"
+#include "ops/vocab/arguments.h"
 #include "ops/vocab/fingerprint.h"
 #include "ops/vocab/selection.h"
 
 namespace moesaic {
 namespace {
-
-Vocabulary vocabulary_of(Call& call, const View& logits, const View& targets, const LogProbsOptions& options,
-                         const Shard& shard) {
-  call.check_rank(logits, "logits", Accepts::Floating, 1);
-  const Dims leading = logits.shape.without_last();
-  call.check(targets, "targets", Accepts::Integer, leading);
-  call.check_choice(options.ties, "ties", FilterTies::All);
-  call.check_choice(options.order, "order", FilterOrder::Joint);
-  call.check_choice(options.entropy, "entropy", Entropy::Full);
-  call.check_range(shard.ranks, "ranks", 1, kMaxVocabulary);
-  call.check_range(shard.rank, "rank", 0, shard.ranks - 1);
-  call.require(options.vocab_size || !shard.vocab_start, "vocab_start needs vocab_size, got none");
-  const int64_t width = logits.shape[-1];
-  const int64_t size = options.vocab_size.value_or(width * shard.ranks);
-  call.check_range(size, options.vocab_size ? "vocab_size" : "the vocabulary of logits", 1, kMaxVocabulary);
-  // A start out of range is left for all ranks to find together, as shards that do not tile.
-  const int64_t start = clamped<int64_t>(shard.vocab_start.value_or(shard.rank * width), -1, INT32_MAX);
-  Vocabulary vocabulary{.logits = call.rows(logits),
-                        .format = {logits.dtype},
-                        .tokens = leading.product(),
-                        .width = width,
-                        .columns = static_cast<int>(clamped<int64_t>(size - start, 0, width)),
-                        .start = start,
-                        .size = size,
-                        .targets = call.values(call.indices(targets)),
-                        .replays = options.kept.has_value(),
-                        .ties = options.ties,
-                        .full_entropy = options.entropy == Entropy::Full};
-  if (options.kept) {
-    call.check_rank(*options.kept, "kept", Accepts::Integer, 1);
-    vocabulary.kept_count = options.kept->shape[-1];
-    call.check(*options.kept, "kept", Accepts::Integer, leading.followed_by({vocabulary.kept_count}));
-    call.check_range(vocabulary.kept_count, "the last dimension of kept", 0, kMaxVocabulary);
-    vocabulary.kept = call.index_rows(*options.kept);
-  }
-  return vocabulary;
-}
-
-void require_whole(const Call& call, const Vocabulary& vocabulary) {
-  call.require(vocabulary.size <= vocabulary.width, "vocab_size must be at most the ", vocabulary.width,
-               " columns of logits, got ", vocabulary.size);
-}
-
-void require_settings(const Call& call, double temperature, double top_p, double min_p) {
-  const Status status = check_settings(temperature, top_p, min_p);
-  call.require(status != Status::BadTemperature, "temperature must be from 0 to ", kHighestTemperature,
-               ", got ", temperature);
-  call.require(status != Status::BadTopP, "top_p must be 0 or more, got ", top_p);
-  call.require(status != Status::BadMinP, "min_p must be 0 or more, got ", min_p);
-}
-
-LogProbsProblem problem_of(Call& call, const View& logits, const View& targets,
-                           const LogProbsOptions& options, const Shard& shard,
-                           const LogProbsOutputs& outputs) {
-  LogProbsProblem problem{
-      .vocabulary = vocabulary_of(call, logits, targets, options, shard),
-      .top_k = {.scalar = 0},
-      .top_p = {.scalar = 1},
-      .min_p = {.scalar = 0},
-      .temperature = call.setting(options.temperature, "temperature", Accepts::Real, targets.shape, 1),
-      .ignore_index = options.ignore_index,
-      .order = options.order,
-      .keep_target = options.keep_target,
-      .with_entropy = static_cast<bool>(outputs.entropy)};
-  if (!options.kept) {
-    problem.top_k = call.setting(options.top_k, "top_k", Accepts::Integer, targets.shape, 0);
-    problem.top_p = call.setting(options.top_p, "top_p", Accepts::Real, targets.shape, 1);
-    problem.min_p = call.setting(options.min_p, "min_p", Accepts::Real, targets.shape, 0);
-  }
-  require_settings(call, problem.temperature.scalar, problem.top_p.scalar, problem.min_p.scalar);
-  problem.vocabulary.full_entropy = problem.vocabulary.full_entropy && problem.with_entropy;
-  if (call.on_cuda()) return problem;
-  problem.lists = plan_cpu_lists(problem.vocabulary);
-  problem.scratch = call.scratch<uint32_t>(larger(call.context().threads, 1) * problem.lists.words());
-  return problem;
-}
 
 // `seen` has a flag for each id, all clear before and after.
 void check_kept_ids(const Call& call, const Vocabulary& vocabulary, int64_t token, std::vector<bool>& seen) {
@@ -157,7 +81,7 @@ void check_ranks(const Call& call, const StageProblem& problem) {
 void log_probs(const Context& context, const View& logits, const View& targets,
                const LogProbsOptions& options, const LogProbsOutputs& outputs) {
   Call call(context, "log_probs");
-  LogProbsProblem problem = problem_of(call, logits, targets, options, {}, outputs);
+  LogProbsProblem problem = problem_of(call, logits, &targets, options, {}, bool{outputs.entropy});
   require_whole(call, problem.vocabulary);
   add_outputs(call, outputs, targets.shape, problem);
   check_token_values(call, problem, 0, problem.vocabulary.tokens);
@@ -168,8 +92,8 @@ Collective log_probs_stage(const Context& context, const View& logits, const Vie
                            const LogProbsOptions& options, const Shard& shard, const LogProbsStage& stage,
                            const Output& message, const LogProbsOutputs& outputs) {
   Call call(context, "log_probs");
-  StageProblem problem{problem_of(call, logits, targets, options, shard, outputs), shard.rank, shard.ranks,
-                       stage.first_token};
+  StageProblem problem{problem_of(call, logits, &targets, options, shard, bool{outputs.entropy}), shard.rank,
+                       shard.ranks, stage.first_token};
   const std::vector<Pass> passes = plan_sharded_passes(problem.call, static_cast<bool>(outputs.saved));
   call.check_range(stage.index, "stage.index", 0, static_cast<int64_t>(passes.size()) - 1);
   call.require(stage.state.shape.rank() == 2, "stage.state must have 2 dimensions, got shape ",
@@ -213,7 +137,7 @@ void log_probs_backward(const Context& context, const std::optional<View>& grad_
     call.check(*grad, name, Accepts::Floating, targets.shape);
     return call.values(*grad);
   };
-  const Vocabulary vocabulary = vocabulary_of(call, logits, targets, options, shard);
+  const Vocabulary vocabulary = vocabulary_of(call, logits, &targets, options, shard);
   call.check(saved, "saved", DType::Int32, targets.shape.followed_by({kLogProbsSavedWords}));
   const LogProbsBackwardProblem problem{vocabulary, gradient(grad_log_probs, "grad_log_probs"),
                                         gradient(grad_entropy, "grad_entropy"),

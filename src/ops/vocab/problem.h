@@ -68,6 +68,17 @@ struct LogProbsProblem {
   void run(const Context& context) const;
 };
 
+struct SampleProblem {
+  LogProbsProblem filter;  // without targets; it has the outputs that scoring has too
+  Values uniform;
+  int max_kept;  // 0 if the set is not asked for
+  int64_t* tokens;
+  int32_t* kept;
+
+  template <Backend>
+  void run(const Context& context) const;
+};
+
 inline constexpr int kMaxGatheredKeys = 64;
 
 // A shard's LocalTopK message for one token. Slot k - 1 of its keys holds the shard's k-th best, the other

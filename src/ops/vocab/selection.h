@@ -34,6 +34,11 @@ struct TokenSettings {
   double temperature = 1;
 };
 
+MOESAIC_HOST_DEVICE TokenSettings settings_of(const LogProbsProblem& problem, int64_t token) {
+  return {problem.top_k.at(token), problem.top_p.at(token), problem.min_p.at(token),
+          problem.temperature.at(token)};
+}
+
 // `Exp::exp2` must round as the back end's passes do, since masses from both are added together.
 template <class Exp>
 struct Selection {
@@ -68,9 +73,7 @@ struct Selection {
   MassSums full;
 
   MOESAIC_HOST_DEVICE void begin(const LogProbsProblem& problem, int64_t token) {
-    begin(problem, problem.vocabulary.targets.index(token),
-          {problem.top_k.at(token), problem.top_p.at(token), problem.min_p.at(token),
-           problem.temperature.at(token)});
+    begin(problem, problem.vocabulary.targets.index(token), settings_of(problem, token));
   }
   MOESAIC_HOST_DEVICE void begin(const LogProbsProblem& problem, int64_t target_id,
                                  const TokenSettings& settings) {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moesaic._ops import vocab_stages
-from moesaic._ops.vocab import _log_probs
+from moesaic._ops.vocab import log_probs_op
 
 # The op's arguments for `log_probs` with no options. Each enum's default is its first value.
 _DEFAULTS: dict[str, Any] = {
@@ -37,7 +37,7 @@ def replay_rank(
         return results.pop(0)
 
     arguments = _DEFAULTS | {"logits": logits, "targets": targets, "rank": rank, "ranks": ranks} | options
-    arguments["order"] = _log_probs.choices["order"][options.get("order", "top_k_first")]
+    arguments["order"] = log_probs_op.choices["order"][options.get("order", "top_k_first")]
     result = vocab_stages.run_stages(arguments, exchange)[0]
     assert result is not None
     return result

@@ -46,6 +46,7 @@ class LogitRow {
 
   int columns() const { return columns_; }
   KeyFormat format() const { return format_; }
+  float operator[](int column) const { return load_float(data_, format_.dtype, column); }
   const uint16_t* shorts() const { return static_cast<const uint16_t*>(data_); }
 
   // Calls `visit(logits)` on the vectors of columns [begin, end), the last one filled up with `padding`.
