@@ -97,7 +97,7 @@ def test_fewest_bytes(label, expected):
 def test_labels_are_unique_and_every_family_has_a_quick_case(device_type):
     labels = [case.workload.label for case in cases(device_type)]
     assert len(set(labels)) == len(labels)
-    families = set(catalog.FAMILIES) - ({"experts"} if device_type == "cuda" else set())
+    families = set(catalog.FAMILIES) - ({"experts", "sampling"} if device_type == "cuda" else set())
     assert {family for family, case in catalog.all_cases(device_type) if case.quick} == families
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .case import Case
-from .families import experts, log_probs, losses, mhc, quantization, routing
+from .families import experts, log_probs, losses, mhc, quantization, routing, sampling
 
 FAMILIES = {
     "routing": routing,
@@ -12,6 +12,7 @@ FAMILIES = {
     "experts": experts,
     "mhc": mhc,
     "log_probs": log_probs,
+    "sampling": sampling,
 }
 
 

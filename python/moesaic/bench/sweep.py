@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import catalog
-from .families import experts, log_probs, losses, mhc, quantization, routing
+from .families import experts, log_probs, losses, mhc, quantization, routing, sampling
 from .workload import Function, Inputs, Outputs, Workload, map_tensors
 
 _CAST = ("logits", "x", "rows", "residual", "weight", "gate_up", "down")
@@ -124,6 +124,7 @@ _CPU_SUBJECTS = (
     ),
     _Subject(lambda n, h: experts.Experts(n, h, 256, 16, 4), "width", 1024, _HIDDEN, 16, [{"limit": 7.0}]),
     _Subject(experts.RmsNorm, "width", 4096, _HIDDEN, 2, _NORM_OPTIONS),
+    _Subject(sampling.Sample, "vocabulary", 131072, (1024, 1 << 21, 1), 1, _FILTERS),
 )
 
 

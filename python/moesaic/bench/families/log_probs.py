@@ -106,13 +106,13 @@ def _as_kind(logits: Tensor, targets: Tensor, rows: Rows) -> Tensor:
 
 def log_probs_by_sort(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """As trainers compute it: top-k by a threshold, top-p by sorting the row."""
-    return _at_targets(_filtered_log_softmax(logits, top_k, top_p), targets)
+    return _at_targets(filtered_log_softmax(logits, top_k, top_p), targets)
 
 
 def log_probs_and_entropy_by_sort(
     logits: Tensor, targets: Tensor, top_k: int | None, top_p: float
 ) -> tuple[Tensor, Tensor]:
-    rows = _filtered_log_softmax(logits, top_k, top_p)
+    rows = filtered_log_softmax(logits, top_k, top_p)
     finite = rows.clamp(min=torch.finfo(rows.dtype).min)
     return _at_targets(rows, targets), -(finite.exp() * finite).sum(-1)
 
@@ -122,7 +122,7 @@ def _at_targets(rows: Tensor, targets: Tensor) -> Tensor:
     return picked.masked_fill(picked.isinf(), -torch.inf)  # so that a filtered target has no gradient
 
 
-def _filtered_log_softmax(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
+def filtered_log_softmax(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
     if top_k:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     if top_p < 1:
