@@ -1,6 +1,6 @@
 """`moesaic.patch` on every mixture-of-experts architecture in the installed transformers.
 
-The table of models in the manual is what these tests find. Running this file as a script rewrites it.
+The tables of models in the manual are what these tests find. Running this file as a script rewrites them.
 """
 
 import copy
@@ -14,13 +14,13 @@ import transformers
 from every_model import architectures, batch, build, model_classes
 from forced_routing import forced_routing
 from tiny_models import assert_same_outputs, counting, gradients, kernel_calls
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 import moesaic
 
 pytestmark = pytest.mark.slow
 
-MANUAL = Path(__file__).parents[2] / "docs/transformers.md"
-TABLE = re.compile(r"(?<=\| Architectures \|\n\| --- \| --- \| --- \| --- \|\n)(\|.*\n)*")
+MANUAL = Path(__file__).parents[2] / "docs/models.md"
 FLAG = {"output_router_logits": True}
 
 # The start of the message with which each of these refuses `routing=`.
@@ -30,6 +30,7 @@ NO_REPLAY = {
     "jetmoe": "JetMoE's layers have two routers each",
     "phimoe": ".* cannot replay ids, because patch skipped it",
 }
+LATE_INTERFACE = {"aria", "longcat_flash", "step3p7"}
 
 
 def step(model, inputs):
@@ -53,14 +54,14 @@ def has_balance_loss(model, inputs):
     return isinstance(model(**inputs | FLAG | {"labels": None}).aux_loss, torch.Tensor)
 
 
-def router_calls(model, routers, inputs):
-    """(name, args, kwargs) for each call of a router in one forward pass."""
+def calls_of(model, names, inputs):
+    """(name, args, kwargs) for each call of the named modules in one forward pass."""
     calls = []
     hooks = [
         model.get_submodule(name).register_forward_pre_hook(
             lambda _, *call, name=name: calls.append((name, *call)), with_kwargs=True
         )
-        for name in routers
+        for name in names
     ]
     with torch.no_grad():
         model(**inputs)
@@ -113,7 +114,7 @@ def examine(architecture, model_class):
     assert ("balance loss" in report.swapped) == with_loss, report
     inputs |= FLAG if with_loss else {}
 
-    calls = router_calls(plain, routers, inputs)
+    calls = calls_of(plain, routers, inputs)
     with kernel_calls() as kernels:
         patched(**inputs)
     assert kernels["route"] >= len(calls) >= bool(routers) and kernels["loss"] == with_loss
@@ -132,7 +133,69 @@ def examine(architecture, model_class):
     )
 
 
-def outcome(architecture):
+def is_plain_norm(norm):
+    """Whether it takes one input, normalises whole rows, and then applies one vector of weights."""
+    return (
+        [name for name, _ in norm.named_parameters()] == ["weight"]
+        and len(inspect.signature(norm.forward).parameters) == 1
+        and getattr(norm, "group_size", None) is None
+        and "InputScaled" not in type(norm).__name__
+    )
+
+
+def calls_the_next_token_loss(model, inputs):
+    spy, calls = copy.copy(model), []
+    spy.loss_function = counting(model.loss_function, calls)
+    with torch.no_grad():
+        spy(**inputs)
+    return calls == [ForCausalLMLoss]
+
+
+def check_fast_kernels(plain, patched, inputs, experts, norms, with_loss):
+    """Each call of a module is one of a kernel, or two for experts that are composed."""
+    with kernel_calls() as kernels:
+        patched(**inputs)
+    expert_calls, norm_calls = (len(calls_of(plain, names, inputs)) for names in (experts, norms))
+    assert kernels["experts"] + kernels["grouped_linear"] / 2 == expert_calls >= bool(experts)
+    assert (kernels["rms_norm"], kernels["log_probs"]) == (norm_calls, with_loss)
+
+
+def examine_fast_mode(model_class):
+    """Checks one model. Returns what became of its experts, of its RMSNorms, and of its loss."""
+    torch.manual_seed(0)
+    # In the oldest supported version, Doge's MoE layer fails unpatched.
+    plain = build(model_class, **{"is_moe": is_newest()} if "Doge" in model_class.__name__ else {})
+    patched, registered, inputs = copy.deepcopy(plain), copy.deepcopy(plain), batch(plain)
+    modules = dict(plain.named_modules())
+    experts = [name for name, module in modules.items() if hasattr(module, "has_gate")]
+    all_norms = [name for name, module in modules.items() if "RMSNorm" in type(module).__name__]
+    norms = [name for name in all_norms if is_plain_norm(modules[name])]
+    with_loss = model_class.main_input_name == "input_ids" and calls_the_next_token_loss(plain, inputs)
+    if not (experts or norms or with_loss):
+        with pytest.raises(ValueError, match=r"^model: "):
+            moesaic.patch(patched, "fast")
+        return "no", "none", "no"
+
+    swapped = moesaic.patch(patched, "fast").swapped
+    assert (swapped.get("experts", []), swapped.get("norm", [])) == (experts, norms)
+    assert ("" in swapped.get("loss", [])) == with_loss
+    inputs |= FLAG if "balance loss" in swapped else {}
+    expected = step(plain, inputs)
+    check_fast_kernels(plain, patched, inputs, experts, norms, with_loss)
+    assert_same_step(plain, expected, patched, inputs)
+
+    moesaic.integrations.transformers.register()
+    registered.set_experts_implementation("moesaic")
+    check_fast_kernels(plain, registered, inputs, experts, [], with_loss=False)
+    assert_same_step(plain, expected, registered, inputs)
+    return (
+        "yes" if experts else "no",
+        "none" if not norms else "all" if norms == all_norms else "the plain ones",
+        "yes" if with_loss else "no",
+    )
+
+
+def routing_outcome(architecture):
     """An architecture's models have the same routers, but not always the same loss."""
     routers, losses, replays = zip(
         *(examine(architecture, cls) for cls in model_classes(architecture)), strict=True
@@ -141,34 +204,57 @@ def outcome(architecture):
     return routers[0], "yes" if "yes" in losses else "no", replays[0]
 
 
-def outcomes_in_the_manual():
-    rows = [line.strip("| ").split(" | ") for line in TABLE.search(MANUAL.read_text())[0].splitlines()]
+def fast_outcome(architecture):
+    """A vision or audio tower may add norms of another form."""
+    experts, norms, losses = zip(*map(examine_fast_mode, model_classes(architecture)), strict=True)
+    assert len(set(experts)) == len(set(losses)) == 1
+    return experts[0], max(norms), losses[0]
+
+
+def table(first_column):
+    """Matches the rows of one of the manual's tables."""
+    return re.search(rf"^\| {first_column} \|.*\n\| --- .*\n((?:\|.*\n)*)", MANUAL.read_text(), re.MULTILINE)
+
+
+def outcomes_in_the_manual(first_column):
+    rows = [line.strip("| ").split(" | ") for line in table(first_column)[1].splitlines()]
     return {name: tuple(cells) for *cells, names in rows for name in re.findall(r"`(\w+)`", names)}
 
 
-def rewrite_the_manual():
+def rewrite_table(first_column, outcome):
     rows = {}
     for architecture in architectures():
         rows.setdefault(outcome(architecture), []).append(f"`{architecture}`")
     lines = [f"| {' | '.join(cells)} | {', '.join(rows[cells])} |\n" for cells in sorted(rows, reverse=True)]
-    MANUAL.write_text(TABLE.sub("".join(lines), MANUAL.read_text()))
+    old = table(first_column)
+    MANUAL.write_text("".join([old.string[: old.start(1)], *lines, old.string[old.end(1) :]]))
 
 
 def is_newest():
-    """Whether the manual's table is for the installed version."""
-    return f"This table is for transformers {transformers.__version__}" in MANUAL.read_text()
+    """Whether the manual's tables are for the installed version."""
+    return f"The tables are for transformers {transformers.__version__}" in MANUAL.read_text()
 
 
 @pytest.mark.parametrize("architecture", architectures())
 def test_it_matches_the_unpatched_model_and_the_manual(architecture):
-    found, listed = outcome(architecture), outcomes_in_the_manual()[architecture]
+    found, listed = routing_outcome(architecture), outcomes_in_the_manual("Routers")[architecture]
     if not is_newest() and found[1] == "no":  # `examine` has seen that this version computes no such loss.
         listed = (listed[0], "no", listed[2])
     assert found == listed
 
 
-def test_the_manual_lists_the_installed_architectures():
-    listed, installed = set(outcomes_in_the_manual()), set(architectures())
+@pytest.mark.parametrize("architecture", architectures())
+def test_fast_mode_matches_the_unpatched_model_and_the_manual(architecture):
+    found, listed = fast_outcome(architecture), outcomes_in_the_manual("Experts")[architecture]
+    if is_newest():
+        assert found == listed
+    else:  # Some models got the experts interface, or other norms, after the oldest supported version.
+        assert (found[0], found[2]) == ("no" if architecture in LATE_INTERFACE else listed[0], listed[2])
+
+
+@pytest.mark.parametrize("first_column", ["Routers", "Experts"])
+def test_the_manual_lists_the_installed_architectures(first_column):
+    listed, installed = set(outcomes_in_the_manual(first_column)), set(architectures())
     assert listed == installed if is_newest() else listed >= installed > {"mixtral"}
 
 
@@ -283,4 +369,5 @@ def test_a_patch_of_a_method_that_the_kernel_would_bypass_is_kept(
 
 
 if __name__ == "__main__":
-    rewrite_the_manual()
+    rewrite_table("Routers", routing_outcome)
+    rewrite_table("Experts", fast_outcome)

@@ -297,9 +297,9 @@ def test_refusals():
             function("mixtral")
 
 
-@pytest.mark.parametrize("mode", ["fast", "Routing", None])
+@pytest.mark.parametrize("mode", ["exact", "Routing", None])
 def test_an_unknown_mode_changes_nothing(mode):
     model = build("mixtral")
-    with pytest.raises(ValueError, match=f"mode: expected 'routing', got {mode!r}"):
+    with pytest.raises(ValueError, match=f"mode: expected 'routing' or 'fast', got {mode!r}"):
         moesaic.patch(model, mode)
     assert counts(moesaic.patch(model, mode="routing")) == SWAPPED["mixtral"]

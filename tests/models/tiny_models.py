@@ -9,6 +9,7 @@ import sys
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import moesaic
 
@@ -74,6 +75,7 @@ KERNELS = {
     "deepseek_v3": {"route": 2},
     "deepseek_v4": {"route": 2, "loss": 1, "mhc": 7},
 }
+_FAMILIES = ("route", "loss", "mhc", "experts", "grouped_linear", "rms_norm", "log_probs")
 
 
 def build(architecture, device="cpu", **changes):
@@ -93,11 +95,11 @@ def build(architecture, device="cpu", **changes):
     return model.to(device)
 
 
-def pair(architecture, device="cpu", **changes):
+def pair(architecture, device="cpu", mode="routing", **changes):
     """(unpatched, patched) with equal weights."""
     plain = build(architecture, device, **changes)
     patched = copy.deepcopy(plain)
-    moesaic.patch(patched)
+    moesaic.patch(patched, mode)
     return plain, patched
 
 
@@ -143,7 +145,7 @@ class _KernelCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "_moesaic":
-            self.calls.update(family for family in ("route", "loss", "mhc") if family in func.__name__)
+            self.calls.update(family for family in _FAMILIES if family in func.__name__)
         return func(*args, **kwargs or {})
 
 
@@ -152,6 +154,27 @@ def kernel_calls():
     """Counts the calls of moesaic's operations, by family."""
     with _KernelCalls() as mode:
         yield mode.calls
+
+
+class _LargeResults(TorchDispatchMode):
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.dtypes = size, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **kwargs or {})
+        if not any(each.alias_info for each in func._schema.returns):
+            tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
+            is_new = func is not torch.ops.aten._unsafe_view.default
+            self.dtypes += [each.dtype for each in tensors if is_new and each.numel() >= self.size]
+        return results
+
+
+def large_results(size, call):
+    """The dtypes of the new tensors with at least `size` elements that the operations of `call()` return."""
+    with _LargeResults(size) as mode:
+        call()
+    return mode.dtypes
 
 
 def kernels_of(model, inputs):
@@ -169,3 +192,11 @@ def counting(function, calls):
         return function(*args, **kwargs)
 
     return wrapper
+
+
+def with_lora(model, **settings):
+    """The same random adapters each time. B starts at zero otherwise, which would hide a wrong A."""
+    import peft
+
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings))

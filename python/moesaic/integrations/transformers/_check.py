@@ -29,21 +29,31 @@ def checked_swap(module: Module, base: Any) -> Swap:
     """
     reasons = []
     for replacement in replacements_for(base):
-        swap = _describe(module, base, replacement)
-        # Autocast, grad mode, the default device and dispatch modes belong to a thread. A new one has none.
-        with _without_onednn(), ThreadPoolExecutor(1) as thread:
-            reason = thread.submit(_find_difference, module, swap).result()
-        if reason is None:
+        try:
+            swap = _describe(module, base, replacement)
+            check_by_trial(module, swap)
+        except CannotSwap as reason:
+            if not replacement.is_special_case:
+                reasons.append(str(reason))
+        else:
             return swap
-        reasons.append(reason)
     raise CannotSwap(reasons[0])
+
+
+def check_by_trial(module: Module, swap: Swap) -> None:
+    """Raises `CannotSwap` unless the swap's original and its replacement agree."""
+    # Autocast, grad mode, the default device and dispatch modes belong to a thread. A new one has none.
+    with _without_onednn(), ThreadPoolExecutor(1) as thread:
+        reason = thread.submit(_find_difference, module, swap).result()
+    if reason is not None:
+        raise CannotSwap(reason)
 
 
 def _describe(module: Module, base: Any, replacement: Replacement) -> Swap:
     """Foreign code is left in place even if it gives the same numbers, since it may do other things too."""
-    if not (is_stock(base.forward) and is_stock(type(module).forward)):
+    if not all(is_stock(cls.forward, replacement.libraries) for cls in (base, type(module))):
         raise CannotSwap("a subclass or another library has replaced its class's forward")
-    modeling = sys.modules[known_class(base).__module__]
+    modeling = sys.modules[(known_class(base) or base).__module__]
     functions = [(modeling, name, _stock_function(modeling, name)) for name in replacement.inlined_functions]
     methods = [(base, name, _stock_method(module, name)) for name in replacement.inlined_methods]
     parameters = inspect.signature(base.forward).parameters.values()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moesaic import _ops
 
+from ._norms import epsilon
 from ._replacement import Forward, Module, Random, Replacement, StandIn
 from ._swap import swap_of
 from ._wrappers import has_global_hooks, is_intercepted
@@ -17,9 +18,7 @@ _TRIAL_SHAPE, _TRIAL_HIDDEN = (2, 3), 8
 
 
 def _rms_eps(module: Module) -> float:
-    """The attribute was renamed after transformers 5.17."""
-    norm = module.input_norm
-    return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)
+    return float(epsilon(module.input_norm))
 
 
 def _connection(self: Module, hidden_streams: Tensor, update: Update | None = None) -> tuple[Tensor, ...]:

@@ -2,21 +2,22 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from . import _balance_loss as losses
-from . import _hyper_connections
+from . import _experts as experts
+from . import _hyper_connections, _lora, _norms
 from . import _routers as routers
 from . import _special_routers as special
-from ._replacement import Replacement
-from ._routing import refused
+from ._replacement import Replacement, refused
 
 _OLDEST_VERSION = (5, 17)
 
-_DROPS_TOKENS = refused("it drops the tokens that exceed an expert's capacity")
+_DROPS_TOKENS = refused("router", "it drops the tokens that exceed an expert's capacity")
 
 # Each folder of `transformers.models`, with the replacement for each of its classes. A class that has changed
-# between releases has several, the newest first.
+# between releases has several, the newest first. Norms, and most experts, need no entry.
 _MODELS: dict[str, dict[str, Replacement | tuple[Replacement, ...]]] = {
     "afmoe": {"AfmoeTokenChoiceRouter": routers.AFMOE},
     "aria": {"AriaTextTopKRouter": routers.ARIA, "AriaExperts": special.ARIA_BLOCK},
@@ -33,13 +34,14 @@ _MODELS: dict[str, dict[str, Replacement | tuple[Replacement, ...]]] = {
     "deepseek_v4": {
         "DeepseekV4TopKRouter": routers.DEEPSEEK_V4,
         "DeepseekV4HashRouter": routers.DEEPSEEK_V4_HASH,
+        "DeepseekV4Experts": experts.DEEPSEEK_V4,
         "DeepseekV4HyperConnection": _hyper_connections.CONNECTION,
         "DeepseekV4HyperHead": _hyper_connections.HEAD,
         "DeepseekV4DecoderLayer": _hyper_connections.DECODER_LAYER,
         "DeepseekV4ForCausalLM": losses.MIXTRAL,
     },
     "diffusion_gemma": {"DiffusionGemmaTextRouter": special.GEMMA4},
-    "doge": {"DogeCDMoE": refused("it ranks pairs of keys, and has no logit for each expert")},
+    "doge": {"DogeCDMoE": refused("router", "it ranks pairs of keys, and has no logit for each expert")},
     "dots1": {"Dots1TopkRouter": routers.DEEPSEEK_V3},
     "dots3_note": {
         "Dots3NoteTextTopkRouter": routers.DEEPSEEK_V3,
@@ -63,6 +65,7 @@ _MODELS: dict[str, dict[str, Replacement | tuple[Replacement, ...]]] = {
     },
     "glm5_next": {
         "Glm5NextTextTopkRouter": routers.DEEPSEEK_V3,
+        "Glm5NextTextExperts": experts.GLM5,
         "Glm5NextForConditionalGeneration": losses.MIXTRAL,
     },
     "glm_moe_dsa": {"GlmMoeDsaTopkRouter": routers.DEEPSEEK_V3},
@@ -82,8 +85,8 @@ _MODELS: dict[str, dict[str, Replacement | tuple[Replacement, ...]]] = {
     },
     "hunyuan_v1_moe": {"HunYuanMoEV1Gate": routers.HUNYUAN},
     "hy_v3": {"HYV3TopKRouter": routers.HY_V3},
-    "hy_v4": {"HYV4TopkRouter": routers.DEEPSEEK_V3},
-    "hy_v4_vl": {"HYV4VLTopkRouter": routers.DEEPSEEK_V3},
+    "hy_v4": {"HYV4TopkRouter": routers.DEEPSEEK_V3, "HYV4Experts": experts.GLM5},
+    "hy_v4_vl": {"HYV4VLTopkRouter": routers.DEEPSEEK_V3, "HYV4VLExperts": experts.GLM5},
     "inkling": {"InklingTopkRouter": special.INKLING},
     "inkling2": {"Inkling2TopKRouter": routers.INKLING2},
     "inkling2_loop": {"Inkling2LoopTopKRouter": routers.INKLING2},
@@ -121,7 +124,7 @@ _MODELS: dict[str, dict[str, Replacement | tuple[Replacement, ...]]] = {
     "openai_privacy_filter": {"OpenAIPrivacyFilterTopKRouter": routers.PRIVACY_FILTER},
     "phimoe": {
         "PhimoeTopKRouter": refused(
-            "it picks by SparseMixer, which has a softmax for each pick and its own gradient"
+            "router", "it picks by SparseMixer, which has a softmax for each pick and its own gradient"
         ),
         "PhimoeForCausalLM": losses.MIXTRAL,
     },
@@ -176,8 +179,32 @@ def known_class(cls: type) -> Any:
     return None
 
 
-def replacements_for(cls: type) -> list[Replacement]:
-    """The candidates. A block has none once its routing has moved from a method to a module of its own."""
+def replacements_for(cls: type) -> Sequence[Replacement]:
+    """The candidates, which are all of one kind."""
+    return _listed(cls) or _unlisted(cls)
+
+
+def _unlisted(cls: type) -> Sequence[Replacement]:
+    """The candidates for the kinds that are named alike in all modeling files."""
+    if _lora.is_wrapper_class(cls):
+        return [_lora.WRAPPER]
+    for base in cls.__mro__:
+        file, name = base.__module__, base.__name__
+        if file.startswith("transformers.integrations.") and name.endswith("Experts"):
+            return [experts.QUANTIZED]
+        if not file.startswith("transformers.models."):
+            continue
+        if name.endswith("Experts") and hasattr(cls, "_apply_gate"):
+            return [experts.SWIGLU, experts.COMPOSED]
+        if name.endswith("Experts") and not name.endswith("SharedExperts"):
+            return [experts.WITHOUT_INTERFACE]
+        if "RMSNorm" in name:
+            return _norms.FORMS_WITH_HELPER if hasattr(cls, "_norm") else _norms.FORMS
+    return []
+
+
+def _listed(cls: type) -> list[Replacement]:
+    """A block has none once its routing has moved from a method to a module of its own."""
     known = known_class(cls)
     if known is None:
         return []
@@ -187,7 +214,7 @@ def replacements_for(cls: type) -> list[Replacement]:
 
 def routes_tokens(cls: type) -> bool:
     """Whether such a module is a router that replay concerns, be it swapped or not."""
-    replacements = replacements_for(cls)
+    replacements = _listed(cls)
     return len(replacements) > 0 and replacements[0].routes_tokens
 
 

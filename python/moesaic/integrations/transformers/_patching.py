@@ -1,16 +1,22 @@
 """`patch`, `unpatch` and the report."""
 
+import contextlib
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from . import _replay, _subclass
+from . import _experts, _interface, _lm_loss, _lora, _norms, _replay, _subclass
 from ._check import checked_swap
+from ._lm_loss import LossFunction, loss_of
 from ._models import check_version, replacements_for
-from ._replacement import CannotSwap
+from ._replacement import CannotSwap, Module
 from ._swap import Swap, carrier_swap, swap_of
-from ._wrappers import reaches_class_forward
+from ._wrappers import is_parallelized, reaches_class_forward
+
+_ROUTING_KINDS = {"router", "balance loss", "hyper-connection", "stream mixing"}
+_KINDS = {"routing": _ROUTING_KINDS, "fast": _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND}}
 
 
 @dataclass
@@ -18,21 +24,31 @@ class PatchReport:
     """What `patch` did. Modules are named as in `model.named_modules()`. It does not keep them alive."""
 
     swapped: dict[str, list[str]] = field(default_factory=dict)
-    """By kind: "router", "balance loss", "hyper-connection" or "stream mixing"."""
+    """By kind: "router", "balance loss", "hyper-connection", "stream mixing", "experts", "norm" or "loss"."""
     skipped: list[str] = field(default_factory=list)
     """Modules that were left alone, because they are not known to compute what their replacement does."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why, for each name in `skipped`."""
-    _swaps: set[Swap] = field(default_factory=set, repr=False, compare=False)
+    _swaps: set[Swap | LossFunction] = field(default_factory=set, repr=False, compare=False)
     _roots: list[weakref.ref[nn.Module]] = field(default_factory=list, repr=False, compare=False)
 
     def undo(self) -> None:
         """Restores the modules that this call swapped, and the copies of them that the model now holds."""
         for reference in self._roots:
             if (root := reference()) is not None:
-                for module in _swapped_modules(root):
-                    if swap_of(module) in self._swaps:
-                        _subclass.remove(module)
+                _restore_all(root, self._swaps.__contains__)
+
+    @contextlib.contextmanager
+    def _skipping(self, name: str) -> Iterator[None]:
+        """Enters a module that turns out not to be swappable. A model's two losses share its name."""
+        try:
+            yield
+        except CannotSwap as reason:
+            if name in self.reasons:
+                self.reasons[name] += f", and {reason}"
+            else:
+                self.skipped.append(name)
+                self.reasons[name] = str(reason)
 
     def __str__(self) -> str:
         counts = ", ".join(f"{kind} x {len(names)}" for kind, names in self.swapped.items())
@@ -40,36 +56,49 @@ class PatchReport:
 
 
 def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
-    """Makes this one transformers model use moesaic's routers, balance loss and hyper-connections.
+    """Makes this one transformers model use moesaic's kernels.
+
+    `mode="routing"` swaps the routers, the balance loss and hyper-connections. `mode="fast"` also swaps the
+    experts, with any LoRA adapters that they have or get, RMSNorm and the language-model loss.
 
     The model may be inside a wrapper. Its `forward` then takes `routing`: expert ids of shape
     [batch, length, MoE layers, k], which the routers weigh instead of choosing, except at -1.
 
     Each module is first run beside its replacement, and skipped if they differ. Raises `ValueError`, and
     changes nothing, if no module can be swapped, if the model is already patched, if transformers is too old,
-    or if `mode` is not "routing".
+    or if `mode` is unknown.
     """
     _check_type(model)
-    if mode != "routing":
-        raise ValueError(f"mode: expected 'routing', got {mode!r}")
+    if mode not in tuple(_KINDS):
+        raise ValueError(f"mode: expected 'routing' or 'fast', got {mode!r}")
+    if mode == "fast" and any(parameter.is_cuda for parameter in model.parameters()):
+        raise ValueError("mode: 'fast' has no CUDA kernels, and this model is on a GPU; use mode='routing'")
     check_version()
-    if _swapped_modules(model):
+    if any(swap_of(module) or loss_of(module) for module in model.modules()):
         raise ValueError(
             "model: expected an unpatched model, got one that is already patched; call moesaic.unpatch first"
         )
 
     # Every module is checked before any is changed, so that an error leaves the model as it was.
     report = PatchReport(_roots=[weakref.ref(model)])
-    swaps = _checked_swaps(model, report)
-    if not swaps:
+    swaps, losses = _checked_swaps(model, mode, report), _checked_losses(model, mode, report)
+    if not report.swapped:
         raise _nothing_to_swap(model, report)
-    swaps = {module: carrier_swap() for module in _replay.carriers(model)} | swaps
+    experts = {module for module, swap in swaps.items() if swap.replacement.kind == _experts.KIND}
+    carriers = {module: carrier_swap() for module in _replay.carriers(model)}
+    swaps = carriers | _swaps_for_lora(model, experts, report) | swaps
     classes = {module: _subclass.class_for(module) for module in swaps}
 
     for module, swap in swaps.items():
         _subclass.install(module, swap, classes[module])
-        report._swaps.add(swap)
-        report._roots.append(weakref.ref(module))  # `model` may be a wrapper that is dropped before the undo
+    for module in filter(is_parallelized, experts):
+        _interface.select(module)
+    for language_model, loss in losses.items():
+        language_model.loss_function = loss
+    report._swaps.update(swaps.values(), losses.values())
+    report._roots += map(
+        weakref.ref, [*swaps, *losses]
+    )  # `model` may be a wrapper that is dropped before the undo
     return report
 
 
@@ -79,8 +108,7 @@ def unpatch(model: nn.Module) -> None:
     Hooks and wrappers that were added since stay. A model that is not patched is left as it is.
     """
     _check_type(model)
-    for module in _swapped_modules(model):
-        _subclass.remove(module)
+    _restore_all(model, lambda change: True)
 
 
 def _check_type(model: object) -> None:
@@ -88,30 +116,57 @@ def _check_type(model: object) -> None:
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def _swapped_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if swap_of(module) is not None]
+def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bool]) -> None:
+    for module in list(model.modules()):
+        if (loss := loss_of(module)) and is_chosen(loss):
+            _lm_loss.remove(module)
+        # PEFT's wrapper may have been swapped after `patch`, so it goes with the experts inside it.
+        if (swap := swap_of(module)) and is_chosen(swap_of(_lora.unwrapped(module)) or swap):
+            _subclass.remove(module)
+            _interface.deselect(module)
 
 
-def _checked_swaps(model: nn.Module, report: PatchReport) -> dict[nn.Module, Swap]:
-    """Enters each module that has a replacement in the report, as swapped or as skipped."""
+def _checked_swaps(model: nn.Module, mode: str, report: PatchReport) -> dict[nn.Module, Swap]:
+    """Enters each module that has a replacement in this mode in the report, as swapped or as skipped."""
     swaps = {}
+    inlined: set[Module] = set()  # Their parents never call them.
     for name, module in model.named_modules():
-        if not replacements_for(type(module)):
+        candidates = replacements_for(type(module))
+        if not candidates or candidates[0].kind not in _KINDS[mode] or module in inlined:
             continue
-        try:
-            swaps[module] = _swap_for(module)
-        except CannotSwap as reason:
-            report.skipped.append(name)
-            report.reasons[name] = str(reason)
-        else:
-            report.swapped.setdefault(swaps[module].replacement.kind, []).append(name)
+        with report._skipping(name):
+            swaps[module] = swap = _swap_for(module, candidates[0].kind)
+            report.swapped.setdefault(swap.replacement.kind, []).append(name)
+            inlined.update(module._modules[child] for child in swap.replacement.inlined_children)
     return swaps
 
 
-def _swap_for(module: nn.Module) -> Swap:
-    if not reaches_class_forward(module):
+def _swap_for(module: nn.Module, kind: str) -> Swap:
+    if not (reaches_class_forward(module) or (kind == _experts.KIND and is_parallelized(module))):
         raise CannotSwap("its forward has been replaced or wrapped on the instance")
     return checked_swap(module, _subclass.base_class(module))
+
+
+def _checked_losses(model: nn.Module, mode: str, report: PatchReport) -> dict[Module, LossFunction]:
+    losses = {}
+    for name, module in model.named_modules():
+        if _lm_loss.KIND in _KINDS[mode] and _lm_loss.is_language_model(module):
+            with report._skipping(name):
+                losses[module] = _lm_loss.checked_loss(module)
+                report.swapped.setdefault(_lm_loss.KIND, []).append(name)
+    return losses
+
+
+def _swaps_for_lora(model: nn.Module, experts: set[nn.Module], report: PatchReport) -> dict[nn.Module, Swap]:
+    """PEFT's wrappers of these experts, and the blocks that hold them, which notice later wrappers."""
+    swaps = {}
+    for name, module in model.named_modules():
+        if module not in experts and _lora.unwrapped(module) in experts:
+            with report._skipping(name):
+                swaps[module] = _swap_for(module, _lora.WRAPPER.kind)
+        elif any(_lora.unwrapped(child) in experts for child in module.children()):
+            swaps[module] = carrier_swap()
+    return swaps
 
 
 def _nothing_to_swap(model: nn.Module, report: PatchReport) -> ValueError:

@@ -38,6 +38,19 @@ class Replacement:
     """The same for the module's other methods. A class without them is no candidate."""
     routes_tokens: bool = False
     """Whether this is a router of the sequence's tokens. Its `forward` then takes `routing`, [tokens, k]."""
+    is_special_case: bool = False
+    """Whether a later candidate covers all that this one does. The reason for a skip is then that one's."""
+    libraries: tuple[str, ...] = ()
+    """The prefixes of the Python modules, besides transformers', in which the original may be written."""
+
+
+def refused(kind: str, reason: str) -> Replacement:
+    """For a module that the kernels cannot express. It is listed so that the report can say why."""
+
+    def refuse(*args: Any) -> Any:
+        raise CannotSwap(reason)
+
+    return Replacement(kind, refuse, refuse, routes_tokens=kind == "router")
 
 
 class StandIn:

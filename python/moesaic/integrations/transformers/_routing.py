@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from moesaic import _ops
 
-from ._replacement import CannotSwap, Forward, Module, Random, Replacement, StandIn
+from ._replacement import Forward, Module, Random, Replacement, StandIn
 
 Gate = Callable[[Module, Tensor], Tensor]
 """From a router and its input, the logits."""
@@ -112,7 +112,7 @@ class Router:
         results = forward(stand_in, random(*tokens, TRIAL_HIDDEN), *others)
         return by_expert(**dict(zip(self.returns or ("logits", "weights", "ids"), results, strict=True)))
 
-    def replacement(self, routes_tokens: bool = True, **inlined: tuple[str, ...]) -> Replacement:
+    def replacement(self, routes_tokens: bool = True, **inlined: Any) -> Replacement:
         return Replacement("router", self.forward, self.trial, routes_tokens=routes_tokens, **inlined)
 
 
@@ -143,12 +143,3 @@ def by_expert(weights: Tensor, ids: Tensor, **others: Tensor) -> dict[str, Tenso
     """A trial's results. The order of a token's picks has no meaning, so they are sorted."""
     ids, order = ids.sort()
     return {**others, "ids": ids, "weights": weights.gather(-1, order)}
-
-
-def refused(reason: str) -> Replacement:
-    """For a router that `route` cannot express. It is listed so that the report can say why."""
-
-    def refuse(*args: Any) -> Any:
-        raise CannotSwap(reason)
-
-    return Replacement("router", refuse, refuse, routes_tokens=True)

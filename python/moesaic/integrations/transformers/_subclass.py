@@ -9,13 +9,14 @@ import inspect
 import warnings
 from typing import Any
 
+from torch import nn
 from torch.nn.utils import parametrize
 
-from . import _replay
+from . import _experts, _lora, _replay
 from ._check import checked_swap
 from ._models import check_version
 from ._replacement import CannotSwap, Forward, Module
-from ._swap import CARRIER, SWAP_ATTRIBUTE, UNCHECKED, Swap, carrier_swap
+from ._swap import CARRIER, SWAP_ATTRIBUTE, UNCHECKED, Swap, carrier_swap, swap_of
 from ._wrappers import ACCELERATE_SLOT, holds_class_forward
 
 
@@ -36,6 +37,23 @@ class _Generated:
             check_unpickled(self)
         elif mark == CARRIER:
             setattr(self, SWAP_ATTRIBUTE, carrier_swap())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """This is how PEFT puts a wrapper in place of a submodule."""
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and _lora.is_wrapper_class(type(value)):
+            _swap_new_wrapper(value)
+
+
+def _swap_new_wrapper(wrapper: Module) -> None:
+    """Adding an adapter gives no report, so a wrapper that cannot be swapped is named in a warning."""
+    inner = swap_of(wrapper.get_base_layer())
+    if inner is None or inner.replacement.kind != _experts.KIND or swap_of(wrapper) is not None:
+        return
+    try:
+        install(wrapper, checked_swap(wrapper, base_class(wrapper)), class_for(wrapper))
+    except CannotSwap as reason:
+        warnings.warn(f"moesaic leaves a LoRA adapter of the experts to PEFT: {reason}", stacklevel=1)
 
 
 def check_unpickled(module: Module) -> None:

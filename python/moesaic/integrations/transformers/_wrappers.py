@@ -15,13 +15,13 @@ ACCELERATE_SLOT = "_old_forward"
 _STOCK_MODULES = ("transformers.", "torch.nn.", f"{__package__}.")
 
 
-def is_stock(function: Any) -> bool:
-    """Whether the function and all of its decorators were written in transformers, `torch.nn` or here."""
+def is_stock(function: Any, libraries: tuple[str, ...] = ()) -> bool:
+    """Whether the function and its decorators are from transformers, `torch.nn`, here or `libraries`."""
 
     def is_foreign(layer: Any) -> bool:
         # `functools.wraps` copies `__module__`, so only the globals tell where a function was written.
         return type(layer) is not types.FunctionType or not (
-            layer.__globals__.get("__name__", "").startswith(_STOCK_MODULES)
+            layer.__globals__.get("__name__", "").startswith(_STOCK_MODULES + libraries)
         )
 
     return not is_foreign(inspect.unwrap(function, stop=is_foreign))
@@ -41,8 +41,14 @@ def holds_class_forward(module: Module, slot: str) -> bool:
 
 def reaches_class_forward(module: Module) -> bool:
     """Whether the instance leaves the computation to its class, apart from accelerate's wrapper."""
-    slot = ACCELERATE_SLOT if ACCELERATE_SLOT in vars(module) else "forward"
-    return slot not in vars(module) or holds_class_forward(module, slot)
+    slot = ACCELERATE_SLOT if ACCELERATE_SLOT in module.__dict__ else "forward"
+    return slot not in module.__dict__ or holds_class_forward(module, slot)
+
+
+def is_parallelized(module: Module) -> bool:
+    """Whether the instance's `forward` is the wrapper of transformers' tensor or expert parallelism."""
+    written_in: str = getattr(vars(module).get("forward"), "__globals__", {}).get("__name__", "")
+    return written_in.startswith("transformers.distributed.")
 
 
 def is_intercepted(module: Module) -> bool:
