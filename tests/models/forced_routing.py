@@ -54,6 +54,6 @@ def forced_routing(model, routers, experts=8):
 def forced_step(model, inputs):
     """For a model of `tiny_models`: the inputs with random `routing`, and the output that they must give."""
     routers = [name for name, _ in model.named_modules() if name.endswith("mlp.gate")]
-    with forced_routing(model, routers) as forced:
+    with forced_routing(model, routers, model.get_submodule(routers[0]).weight.shape[0]) as forced:
         output = model(**inputs)
     return inputs | {"routing": forced.routing(inputs["input_ids"].shape)}, output

@@ -126,8 +126,11 @@ def test_names_and_signatures_stay(architecture):
     assert repr(patched) == repr(plain)
     for ours, theirs in zip(patched.modules(), plain.modules(), strict=True):
         assert isinstance(ours, type(theirs)) and str(type(ours)) == str(type(theirs))
-        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
-        assert inspect.signature(type(ours).forward) == inspect.signature(type(theirs).forward)
+        for new, old in ((ours.forward, theirs.forward), (type(ours).forward, type(theirs).forward)):
+            signature = inspect.signature(new)
+            kept = dict(signature.parameters)
+            assert bool(kept.pop("routing", None)) == isinstance(ours, transformers.PreTrainedModel)
+            assert signature.replace(parameters=kept.values()) == inspect.signature(old)
 
 
 def test_a_decoder_layer_takes_its_arguments_by_position():

@@ -11,6 +11,7 @@ import tarfile
 import pytest
 import torch
 from accelerate.hooks import add_hook_to_module
+from forced_routing import forced_step
 from stored.write_pickles import ARCHIVE, RELEASE, saved
 from tiny_models import (
     CONFIGS,
@@ -107,6 +108,18 @@ def test_a_pickle_of_0_1_0_loads_whole_and_is_patched_anew(architecture, form, d
         moesaic.unpatch(twin)
         assert not kernels_of(twin, inputs)
         assert counts(moesaic.patch(twin)) == SWAPPED[architecture]
+
+
+@pytest.mark.parametrize("form", ["pickle", "torch.save", "accelerate"])
+def test_a_pickle_of_0_1_0_replays_ids(architecture, form):
+    build(architecture)
+    content = stored_files()[f"{architecture}/{form}"]
+    model = loaded(content) if form == "torch.save" else pickle.loads(content)
+    plain = pickle.loads(stored_files()[f"{architecture}/pickle"])
+    moesaic.unpatch(plain)
+    inputs, expected = forced_step(plain, batch() | {"use_cache": False})
+    assert not any("__setstate__" in vars(module) for module in model.modules())
+    assert_same_outputs(with_accelerate_wrappers(model)(**inputs), expected)
 
 
 def test_a_forward_method_that_0_1_0_pickled_on_its_own_still_runs(architecture):

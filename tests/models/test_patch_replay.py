@@ -337,7 +337,7 @@ def test_only_the_model_and_its_backbone_take_ids():
     model, routing = pair("qwen3_moe")[1], ids_of_shape(4, 12, 2, 2)
     with pytest.raises(ValueError, match="routing: expected in a call of the model"):
         model.get_submodule(GATE)(torch.randn(48, 32), routing=routing)
-    with pytest.raises(ValueError, match="routing"):
+    with pytest.raises(ValueError, match="routing: generate cannot replay"):
         model.generate(batch()["input_ids"], max_new_tokens=2, routing=routing)
 
 

@@ -245,7 +245,7 @@ def test_forward_is_a_method_that_can_be_bound_again(architecture):
 
 def test_the_wrapper_that_trl_adds_survives_undo():
     """TRL 1.20 binds a `forward` with the class's signature, which passes ordinary calls on."""
-    plain, patched = build("mixtral"), build("mixtral")
+    patched = build("mixtral")
     report, inner = moesaic.patch(patched), patched.forward
 
     @functools.wraps(type(patched).forward)
@@ -253,7 +253,7 @@ def test_the_wrapper_that_trl_adds_survives_undo():
         return "fused" if fused_lm_head else inner(*args, **kwargs)
 
     patched.forward = types.MethodType(forward, patched)
-    assert inspect.signature(patched.forward) == inspect.signature(plain.forward)
+    assert inspect.signature(patched.forward) == inspect.signature(inner)
     assert kernels_of(patched, batch()) == KERNELS["mixtral"]
     report.undo()
     assert patched(fused_lm_head=True) == "fused"

@@ -200,3 +200,15 @@ def with_lora(model, **settings):
 
     torch.manual_seed(1)
     return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings))
+
+
+def tokenizer():
+    """Reads the numbers from 3 to `VOCABULARY` - 1, with spaces between them, as those ids."""
+    import tokenizers
+
+    names = ["<pad>", "<unk>", "<eos>", *map(str, range(3, VOCABULARY))]
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")

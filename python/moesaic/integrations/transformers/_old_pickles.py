@@ -4,12 +4,16 @@ That version stored a `functools.partial` of a replacement as the instance's `fo
 slot. Its pickles name that class and the replacements in two modules, for which this one stands in.
 """
 
+import functools
+import gc
 import sys
 from typing import Any
 
+from ._models import known_class, routes_tokens
 from ._replacement import Module
-from ._subclass import check_unpickled, generated_class
-from ._swap import SWAP_ATTRIBUTE, UNCHECKED
+from ._replay import carriers, is_model_class
+from ._subclass import check_unpickled, class_for, generated_class, install
+from ._swap import SWAP_ATTRIBUTE, UNCHECKED, carrier_swap, swap_of
 
 sys.modules[f"{__package__}._patch"] = sys.modules[f"{__package__}._forwards"] = sys.modules[__name__]
 
@@ -38,9 +42,38 @@ class _Patched:
         # or of something that reaches the module through it, has filled the module already.
         if "_modules" in vars(module):
             check_unpickled(module)
+        if routes_tokens(type(module)):
+            for model in _models_being_loaded(known_class(type(module)).__module__):
+                vars(model)["__setstate__"] = functools.partial(_fill_and_add_carriers, model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.__self__, "forward")
+
+
+def _models_being_loaded(modeling_file: str) -> list[Module]:
+    """The models around a router, which pickle has allocated and will fill after it.
+
+    They have to hand `routing` on, but these pickles hold nothing of ours in them, and a router does not
+    refer to its parents. So only the garbage collector's list leads there.
+    """
+    classes = tuple(
+        cls
+        for cls in vars(sys.modules[modeling_file]).values()
+        if isinstance(cls, type) and cls.__module__ == modeling_file and is_model_class(cls)
+    )
+    return [
+        each for each in gc.get_objects() if issubclass(type(each), classes) and "_modules" not in vars(each)
+    ]
+
+
+def _fill_and_add_carriers(model: Module, state: dict[str, Any]) -> None:
+    """pickle looks `__setstate__` up on the instance."""
+    del vars(model)["__setstate__"]
+    model.__setstate__(state)
+    if any(map(swap_of, model.modules())):
+        for module in carriers(model):
+            if swap_of(module) is None:
+                install(module, carrier_swap(), class_for(module))

@@ -10,6 +10,7 @@ cannot see each other's. There are three steps:
 3. The router weighs the ids and counts the use, so that the model can raise if some were passed over.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +70,20 @@ def carriers(model: Module) -> list[Module]:
     return [
         module for module in path + layers if _is_from_transformers(module) and reaches_class_forward(module)
     ]
+
+
+def signature_with_keyword(model_class: Any) -> inspect.Signature:
+    """`Trainer` drops the columns of a dataset that the signature of the model's `forward` does not name."""
+    signature = inspect.signature(model_class.forward)
+    keyword = inspect.Parameter(KEYWORD, inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = {KEYWORD: keyword, **signature.parameters}.values()
+    return signature.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def refuse_in_generate(model_kwargs: dict[str, Any]) -> None:
+    """`generate` accepts what that signature names, and would give every step the same ids."""
+    if model_kwargs.get(KEYWORD) is not None:
+        raise ValueError("routing: generate cannot replay ids; pass them to the model's forward")
 
 
 def run(compute: Compute, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,9 +181,13 @@ def _is_layer(module: Module) -> bool:
 
 
 def _is_model(module: Module) -> bool:
+    return is_model_class(module.__class__)
+
+
+def is_model_class(cls: type) -> bool:
     from transformers.modeling_utils import PreTrainedModel
 
-    return isinstance(module, PreTrainedModel)
+    return issubclass(cls, PreTrainedModel)
 
 
 def _is_from_transformers(module: Module) -> bool:

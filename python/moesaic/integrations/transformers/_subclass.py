@@ -45,6 +45,13 @@ class _Generated:
             _swap_new_wrapper(value)
 
 
+class _GeneratedModel(_Generated):
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> Any:
+        """`generate` calls this first."""
+        _replay.refuse_in_generate(model_kwargs)
+        return super()._validate_model_kwargs(model_kwargs)  # type: ignore[misc]
+
+
 def _swap_new_wrapper(wrapper: Module) -> None:
     """Adding an adapter gives no report, so a wrapper that cannot be swapped is named in a warning."""
     inner = swap_of(wrapper.get_base_layer())
@@ -133,8 +140,15 @@ def _generate(base: Any) -> Any:
     # `generate` and `Trainer` read the signature. `functools.wraps` would also set `__wrapped__`, which
     # accelerate follows when it removes its own wrappers, and so would remove us.
     forward.__doc__ = base.forward.__doc__
-    vars(forward)["__signature__"] = inspect.signature(base.forward)
+    is_model = _replay.is_model_class(base)
+    vars(forward)["__signature__"] = (
+        _replay.signature_with_keyword(base) if is_model else inspect.signature(base.forward)
+    )
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    cls: Any = type(base.__name__, (_Generated, base), names | {"forward": forward, "_moesaic_base": base})
+    cls: Any = type(
+        base.__name__,
+        (_GeneratedModel if is_model else _Generated, base),
+        names | {"forward": forward, "_moesaic_base": base},
+    )
     cls._moesaic_forward = cls.forward  # with any wrapper that the base's `__init_subclass__` has added
     return cls
