@@ -1,6 +1,6 @@
 """Fast, batch-invariant kernels for what lies between the matrix products of a mixture-of-experts model."""
 
-from moesaic import compat, nn, reference
+from moesaic import compat, nn, reference, rl
 from moesaic._ops import (
     DispatchPlan,
     balance_loss,
@@ -59,6 +59,7 @@ __all__ = [
     "plan_dispatch",
     "quantize",
     "reference",
+    "rl",
     "rms_norm",
     "route",
     "sample",

@@ -17,8 +17,8 @@ const char* keep(const std::string& text) {
 
 Library register_ops() {
   Library library;
-  for (const auto declare :
-       {declare_routing, declare_losses, declare_quantize, declare_experts, declare_mhc, declare_log_probs})
+  for (const auto declare : {declare_routing, declare_losses, declare_quantize, declare_experts,
+                             declare_attention, declare_mhc, declare_log_probs})
     declare(library);
   TorchLibraryHandle definitions = nullptr;
   check(abi().aoti_torch_library_init_fragment(kNamespace, "moesaic", 0, &definitions), "open an op library");

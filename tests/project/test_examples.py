@@ -66,3 +66,16 @@ def test_the_traffic_benchmark_counts_what_is_sent():
         assert int(collectives) >= 1 and 0 < int(sent) < int(their_sent) / 2
         # Half of a bf16 shard, and a score for every other token.
         assert (int(their_collectives), int(their_sent)) == (2, 8192 + 2)
+
+
+def test_grpo(tmp_path):
+    pytest.importorskip("trl")
+    save = "from exact_models import build; from tiny_models import tokenizer; import sys\n"
+    save += "for each in (build('llama'), tokenizer()): each.save_pretrained(sys.argv[1])"
+    python("-c", f"import sys; sys.path[:0] = [{str(ROOT / 'tests/models')!r}]\n{save}", tmp_path)
+    options = ("--steps", 2, "--stock-steps", 1, "--output", tmp_path / "output")
+    output = python(ROOT / "examples/grpo.py", "--model", tmp_path, *options)
+    assert numbers("with moesaic:", output) == [0] and numbers("with TRL:", output)[0] > 0
+    assert {"grpo.png", "adapter_model.safetensors"} <= {
+        path.name for path in (tmp_path / "output").iterdir()
+    }

@@ -1,1 +1,1 @@
-"""Adapters to other libraries. None imports its library before it is called."""
+"""Adapters to other libraries. Only `trl` imports its library before it is called."""

@@ -1,13 +1,12 @@
 // How the CPU cuts a product [rows, depth] x [depth, columns] into work tiles. None of it changes a bit of
-// the result, which depends only on the first two constants.
+// the result, which depends only on kGemmTile and kGemmSpan.
 #pragma once
 
 #include "core/portable.h"
+#include "shared/gemm_tile.h"
 
 namespace moesaic {
 
-// The side of the square tiles in which the operands are widened, and so the length of a run of the sum.
-inline constexpr int kGemmTile = 64;
 // How many products are added run by run, before that sum restarts too.
 inline constexpr int kGemmSpan = kGemmTile * kGemmTile;
 // A work tile at its largest. The weights are widened again for each, and its sums stay in L2.

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._exact import exact_replacements_for
 from ._models import known_class, replacements_for
 from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn
 from ._swap import SWAP_ATTRIBUTE, Swap
@@ -22,15 +23,19 @@ _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-5
 _ONEDNN_LOCK = threading.Lock()
 
 
-def checked_swap(module: Module, base: Any) -> Swap:
+def candidates_for(cls: type, is_exact: bool) -> Sequence[Replacement]:
+    return exact_replacements_for(cls) if is_exact else replacements_for(cls)
+
+
+def checked_swap(module: Module, base: Any, is_exact: bool = False) -> Swap:
     """The swap for a module whose class, without ours, is `base`. Changes nothing.
 
     Of a class's replacements, the first that agrees is taken. If none does, the first gives the reason.
     """
     reasons = []
-    for replacement in replacements_for(base):
+    for replacement in candidates_for(base, is_exact):
         try:
-            swap = _describe(module, base, replacement)
+            swap = _describe(module, base, replacement, is_exact)
             check_by_trial(module, swap)
         except CannotSwap as reason:
             if not replacement.is_special_case:
@@ -49,7 +54,7 @@ def check_by_trial(module: Module, swap: Swap) -> None:
         raise CannotSwap(reason)
 
 
-def _describe(module: Module, base: Any, replacement: Replacement) -> Swap:
+def _describe(module: Module, base: Any, replacement: Replacement, is_exact: bool) -> Swap:
     """Foreign code is left in place even if it gives the same numbers, since it may do other things too."""
     if not all(is_stock(cls.forward, replacement.libraries) for cls in (base, type(module))):
         raise CannotSwap("a subclass or another library has replaced its class's forward")
@@ -63,6 +68,7 @@ def _describe(module: Module, base: Any, replacement: Replacement) -> Swap:
         parameters=tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)[1:],
         functions=((base, "forward", base.forward), *functions, *methods),
         children=tuple((name, _stock_child_forward(module, name)) for name in replacement.inlined_children),
+        is_exact=is_exact,
     )
 
 

@@ -48,7 +48,8 @@ def project(experts: Module, name: str, rows: Tensor, offsets: Tensor, adapters:
     for a, b, scale in adapters.get(name, ()):
         thin = _ops.grouped_linear(rows, a.to(result.dtype), offsets)
         b = b.to(result.dtype, memory_format=torch.contiguous_format)
-        result = result.add(_ops.grouped_linear(thin, b, offsets), alpha=scale)
+        # `add(alpha=scale)` rounds the last elements of a 16-bit tensor differently from the others.
+        result = result + _ops.grouped_linear(thin * scale, b, offsets)
     return result
 
 
@@ -119,23 +120,32 @@ def _has_plain_products(experts: Module) -> bool:
     return experts.has_gate and not experts.has_bias and not _has_norm(experts)
 
 
+def is_silu(activation: Module) -> bool:
+    from transformers.activations import SiLUActivation
+
+    return type(activation) in (SiLUActivation, torch.nn.SiLU)
+
+
 def is_plain_swiglu(experts: Module) -> bool:
     """Whether the module has the interface's default gate with SiLU, and nothing else around its products."""
-    from transformers.activations import SiLUActivation
     from transformers.integrations.moe import _default_apply_gate
 
     return (
         experts.__class__._apply_gate is _default_apply_gate
         and "_apply_gate" not in experts.__dict__
         and _has_plain_products(experts)
-        and type(experts.act_fn) in (SiLUActivation, torch.nn.SiLU)
+        and is_silu(experts.act_fn)
     )
 
 
 def _check_supported(experts: Module) -> None:
     if not hasattr(experts, "has_gate"):
         raise CannotSwap(_NO_INTERFACE)
-    for weight in experts.parameters(recurse=False):
+    check_plain_weights(experts)
+
+
+def check_plain_weights(module: Module) -> None:
+    for weight in module.parameters(recurse=False):
         # Some libraries keep the module and its dtype, and hide the codes in a subclass of Tensor.
         is_plain = type(weight).__name__ in ("Parameter", "Tensor", "DTensor", "FakeTensor")
         if not (is_plain and weight.is_floating_point() and weight.element_size() > 1):

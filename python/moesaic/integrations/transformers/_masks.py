@@ -6,13 +6,19 @@ import torch
 from torch import Tensor
 
 # Additive masks use -1e4, -1e9, the dtype's minimum or -inf. A position bias stays far above this.
-_MASKED_BELOW = -1000.0
+MASKED_BELOW = -1000.0
+
+CACHE_KEYWORDS = ("cache", "past_key_values")
+"""The newer name, and the older."""
+
+
+def cache_of(arguments: dict[str, Any]) -> Any:
+    """The cache among a call's keywords or an output's fields, or None."""
+    return next((arguments[name] for name in CACHE_KEYWORDS if arguments.get(name) is not None), None)
 
 
 def cached_length(arguments: dict[str, Any]) -> int | Tensor:
-    """The number of tokens in the cache among a call's keywords. Its name depends on the version."""
-    cache = arguments.get("cache")
-    cache = arguments.get("past_key_values") if cache is None else cache
+    cache = cache_of(arguments)
     length = 0 if cache is None else cache.get_seq_length()
     return length.clone() if isinstance(length, Tensor) else length  # A static cache updates it in place.
 
@@ -38,7 +44,7 @@ def live_tokens(mask: Any, batch: int, length: int, past: int | Tensor) -> Tenso
         live = mask[:, keys]
     else:
         diagonal = mask.expand(-1, -1, length, -1)[:, :, queries, keys]
-        live = (diagonal > _MASKED_BELOW if mask.is_floating_point() else diagonal != 0).any(1)
+        live = (diagonal > MASKED_BELOW if mask.is_floating_point() else diagonal != 0).any(1)
     return live.expand(batch, length)
 
 

@@ -44,7 +44,7 @@ class _Patched:
             check_unpickled(module)
         if routes_tokens(type(module)):
             for model in _models_being_loaded(known_class(type(module)).__module__):
-                vars(model)["__setstate__"] = functools.partial(_fill_and_add_carriers, model)
+                model.__dict__["__setstate__"] = functools.partial(_fill_and_add_carriers, model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
@@ -71,7 +71,7 @@ def _models_being_loaded(modeling_file: str) -> list[Module]:
 
 def _fill_and_add_carriers(model: Module, state: dict[str, Any]) -> None:
     """pickle looks `__setstate__` up on the instance."""
-    del vars(model)["__setstate__"]
+    del model.__dict__["__setstate__"]
     model.__setstate__(state)
     if any(map(swap_of, model.modules())):
         for module in carriers(model):

@@ -7,16 +7,21 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from . import _experts, _interface, _lm_loss, _lora, _norms, _replay, _subclass
-from ._check import checked_swap
+from . import _exact, _experts, _interface, _lm_loss, _lora, _norms, _replay, _subclass
+from ._check import candidates_for, checked_swap
 from ._lm_loss import LossFunction, loss_of
-from ._models import check_version, replacements_for
+from ._models import check_version
 from ._replacement import CannotSwap, Module
-from ._swap import Swap, carrier_swap, swap_of
+from ._swap import CARRIER, Swap, carrier_swap, swap_of
 from ._wrappers import is_parallelized, reaches_class_forward
 
 _ROUTING_KINDS = {"router", "balance loss", "hyper-connection", "stream mixing"}
-_KINDS = {"routing": _ROUTING_KINDS, "fast": _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND}}
+_FAST_KINDS = _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND}
+_KINDS = {
+    "routing": _ROUTING_KINDS,
+    "fast": _FAST_KINDS,
+    "exact": _FAST_KINDS | {"linear", "activation", "attention", CARRIER},
+}
 
 
 @dataclass
@@ -24,7 +29,7 @@ class PatchReport:
     """What `patch` did. Modules are named as in `model.named_modules()`. It does not keep them alive."""
 
     swapped: dict[str, list[str]] = field(default_factory=dict)
-    """By kind: "router", "balance loss", "hyper-connection", "stream mixing", "experts", "norm" or "loss"."""
+    """By kind, such as "router", "experts" or "norm"."""
     skipped: list[str] = field(default_factory=list)
     """Modules that were left alone, because they are not known to compute what their replacement does."""
     reasons: dict[str, str] = field(default_factory=dict)
@@ -61,6 +66,10 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
     `mode="routing"` swaps the routers, the balance loss and hyper-connections. `mode="fast"` also swaps the
     experts, with any LoRA adapters that they have or get, RMSNorm and the language-model loss.
 
+    `mode="exact"` also swaps the linear layers and attention, so that a token's logits have the same bits
+    whether it is decoded, prefilled or trained on, in any batch. Whatever would break that raises
+    `ValueError`, here or in a call.
+
     The model may be inside a wrapper. Its `forward` then takes `routing`: expert ids of shape
     [batch, length, MoE layers, k], which the routers weigh instead of choosing, except at -1.
 
@@ -70,14 +79,19 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
     """
     _check_type(model)
     if mode not in tuple(_KINDS):
-        raise ValueError(f"mode: expected 'routing' or 'fast', got {mode!r}")
-    if mode == "fast" and any(parameter.is_cuda for parameter in model.parameters()):
-        raise ValueError("mode: 'fast' has no CUDA kernels, and this model is on a GPU; use mode='routing'")
+        raise ValueError(f"mode: expected 'routing', 'fast' or 'exact', got {mode!r}")
+    if mode != "routing" and any(parameter.is_cuda for parameter in model.parameters()):
+        raise ValueError(
+            f"mode: {mode!r} has no CUDA kernels, and this model is on a GPU; use mode='routing'"
+        )
     check_version()
     if any(swap_of(module) or loss_of(module) for module in model.modules()):
         raise ValueError(
             "model: expected an unpatched model, got one that is already patched; call moesaic.unpatch first"
         )
+
+    if mode == "exact":
+        _exact.check_architecture(model)
 
     # Every module is checked before any is changed, so that an error leaves the model as it was.
     report = PatchReport(_roots=[weakref.ref(model)])
@@ -87,6 +101,8 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
     experts = {module for module, swap in swaps.items() if swap.replacement.kind == _experts.KIND}
     carriers = {module: carrier_swap() for module in _replay.carriers(model)}
     swaps = carriers | _swaps_for_lora(model, experts, report) | swaps
+    if mode == "exact":
+        _exact.check_plan(model, swaps, report.reasons)
     classes = {module: _subclass.class_for(module) for module in swaps}
 
     for module, swap in swaps.items():
@@ -96,9 +112,8 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
     for language_model, loss in losses.items():
         language_model.loss_function = loss
     report._swaps.update(swaps.values(), losses.values())
-    report._roots += map(
-        weakref.ref, [*swaps, *losses]
-    )  # `model` may be a wrapper that is dropped before the undo
+    # `model` may be a wrapper that is dropped before the undo.
+    report._roots += map(weakref.ref, [*swaps, *losses])
     return report
 
 
@@ -131,20 +146,21 @@ def _checked_swaps(model: nn.Module, mode: str, report: PatchReport) -> dict[nn.
     swaps = {}
     inlined: set[Module] = set()  # Their parents never call them.
     for name, module in model.named_modules():
-        candidates = replacements_for(type(module))
+        candidates = candidates_for(type(module), mode == "exact")
         if not candidates or candidates[0].kind not in _KINDS[mode] or module in inlined:
             continue
         with report._skipping(name):
-            swaps[module] = swap = _swap_for(module, candidates[0].kind)
-            report.swapped.setdefault(swap.replacement.kind, []).append(name)
+            swaps[module] = swap = _swap_for(module, candidates[0].kind, mode == "exact")
+            if swap.replacement.kind != CARRIER:
+                report.swapped.setdefault(swap.replacement.kind, []).append(name)
             inlined.update(module._modules[child] for child in swap.replacement.inlined_children)
     return swaps
 
 
-def _swap_for(module: nn.Module, kind: str) -> Swap:
+def _swap_for(module: nn.Module, kind: str, is_exact: bool = False) -> Swap:
     if not (reaches_class_forward(module) or (kind == _experts.KIND and is_parallelized(module))):
         raise CannotSwap("its forward has been replaced or wrapped on the instance")
-    return checked_swap(module, _subclass.base_class(module))
+    return checked_swap(module, _subclass.base_class(module), is_exact)
 
 
 def _checked_losses(model: nn.Module, mode: str, report: PatchReport) -> dict[Module, LossFunction]:

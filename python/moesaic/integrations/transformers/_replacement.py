@@ -16,6 +16,10 @@ class CannotSwap(Exception):
     """Its message is the reason, as the report gives it."""
 
 
+def inexact(cause: str) -> ValueError:
+    return ValueError(f"moesaic cannot keep this model exact, because {cause}")
+
+
 @dataclass(frozen=True)
 class Replacement:
     """What can run in place of one class's `forward`."""

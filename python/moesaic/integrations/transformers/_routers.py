@@ -1,5 +1,6 @@
 """The routers that return logits, weights and ids. Each is named after one of the models that have it."""
 
+import functools
 import types
 from dataclasses import replace
 from typing import Any
@@ -92,6 +93,14 @@ def _ernie_options(router: Module) -> Options:
     return {"renormalize": False, "bias": statics(zeros)}
 
 
+def _ernie_rescale(router: Module, weights: Tensor) -> Tensor:
+    """The divisor has a floor, which matters when the bias picks experts of tiny probability."""
+    # The order in which `sum` adds may depend on the number of tokens.
+    is_exact = router._moesaic_swap.is_exact
+    total = functools.reduce(torch.add, weights.split(1, -1)) if is_exact else weights.sum(-1, keepdim=True)
+    return weights / total.clamp_min(router.norm_min)
+
+
 def _scaled_groups(router: Module) -> Options:
     return {"scale": router.routed_scaling_factor, **_groups(router)}
 
@@ -103,8 +112,7 @@ MISTRAL_LARGE4 = Router(linear_in_fp32, _scaled_groups).replacement()
 ERNIE = Router(
     linear_without_autocast,
     _ernie_options,
-    # The divisor has a floor, which matters when the bias picks experts of tiny probability.
-    rescale=lambda router, weights: weights / weights.sum(-1, keepdim=True).clamp_min(router.norm_min),
+    rescale=_ernie_rescale,
     dtype="input",
     flattens=False,
 ).replacement(inlined_children=("moe_statics",))

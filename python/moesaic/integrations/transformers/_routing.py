@@ -11,6 +11,7 @@ from torch.nn import functional
 from moesaic import _ops
 
 from ._replacement import Forward, Module, Random, Replacement, StandIn
+from ._swap import SWAP_ATTRIBUTE
 
 Gate = Callable[[Module, Tensor], Tensor]
 """From a router and its input, the logits."""
@@ -18,13 +19,18 @@ Gate = Callable[[Module, Tensor], Tensor]
 TRIAL_TOKENS, TRIAL_HIDDEN = 16, 4
 
 
+def _product(router: Module) -> Callable[[Tensor, Tensor], Tensor]:
+    swap = getattr(router, SWAP_ATTRIBUTE, None)
+    return _ops.linear if swap is not None and swap.is_exact else functional.linear
+
+
 def linear(router: Module, x: Tensor) -> Tensor:
-    return functional.linear(x, router.weight)
+    return _product(router)(x, router.weight)
 
 
 def linear_in_fp32(router: Module, x: Tensor) -> Tensor:
     """Autocast still rounds it, as it does the original."""
-    return functional.linear(x.float(), router.weight.float())
+    return _product(router)(x.float(), router.weight.float())
 
 
 def linear_without_autocast(router: Module, x: Tensor) -> Tensor:

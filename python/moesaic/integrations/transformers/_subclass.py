@@ -9,14 +9,15 @@ import inspect
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from . import _experts, _lora, _replay
+from . import _dense, _exact, _experts, _lora, _replay
 from ._check import checked_swap
 from ._models import check_version
-from ._replacement import CannotSwap, Forward, Module
-from ._swap import CARRIER, SWAP_ATTRIBUTE, UNCHECKED, Swap, carrier_swap, swap_of
+from ._replacement import CannotSwap, Forward, Module, inexact
+from ._swap import CARRIER, SWAP_ATTRIBUTE, UNCHECKED, UNCHECKED_EXACT, Swap, carrier_swap, swap_of
 from ._wrappers import ACCELERATE_SLOT, holds_class_forward
 
 
@@ -33,8 +34,8 @@ class _Generated:
     def __setstate__(self: Module, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         mark = vars(self).get(SWAP_ATTRIBUTE)
-        if mark == UNCHECKED:
-            check_unpickled(self)
+        if mark in (UNCHECKED, UNCHECKED_EXACT):
+            check_unpickled(self, is_exact=mark == UNCHECKED_EXACT)
         elif mark == CARRIER:
             setattr(self, SWAP_ATTRIBUTE, carrier_swap())
 
@@ -63,11 +64,37 @@ def _swap_new_wrapper(wrapper: Module) -> None:
         warnings.warn(f"moesaic leaves a LoRA adapter of the experts to PEFT: {reason}", stacklevel=1)
 
 
-def check_unpickled(module: Module) -> None:
+def ensure_exact(model: Module) -> None:
+    """Swaps the linear layers that were added since `patch`, and raises for anything else that is inexact."""
+    if added := _exact.check_call(model):
+        # They share an existing swap, so that the report that made it also undoes them.
+        swaps = filter(None, map(swap_of, model.modules()))
+        swap = next(each for each in swaps if each.replacement is _dense.LINEAR)
+        for module in added:
+            install(module, swap, class_for(module))
+
+
+def exact_language_model(model: nn.Module) -> Module:
+    """The one causal language model inside any wrappers, which has passed `ensure_exact`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    _exact.check_architecture(model)
+    found, *others = _exact.language_models(model)
+    if others or not hasattr(found, "lm_head"):
+        raise ValueError(f"model: expected one causal language model, got {type(model).__name__}")
+    if not getattr(swap_of(found.model), "is_exact", False):
+        raise ValueError('model: expected one that moesaic.patch(model, mode="exact") has patched')
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise inexact("PEFT's prompt learning adds tokens to each call")
+    ensure_exact(found)
+    return found
+
+
+def check_unpickled(module: Module, is_exact: bool = False) -> None:
     """Loading a pickle gives no report, so a module that cannot be swapped here is named in a warning."""
     check_version()
     try:
-        install(module, checked_swap(module, base_class(module)), type(module))
+        install(module, checked_swap(module, base_class(module), is_exact), type(module))
     except CannotSwap as reason:
         remove(module)
         warnings.warn(f"moesaic loaded a {type(module).__name__} unpatched: {reason}", stacklevel=1)
@@ -121,14 +148,28 @@ def _set_class(module: Module, cls: type) -> None:
 
 @functools.cache
 def _generate(base: Any) -> Any:
+    is_model = _replay.is_model_class(base)
+
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may hold on to this method after the swap has been removed.
         swap = getattr(self, SWAP_ATTRIBUTE, None)
         if swap is None:
             return base.forward(self, *args, **kwargs)
+        return (run_exactly if swap.is_exact else run)(swap, self, args, kwargs)
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def run_exactly(swap: Swap, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A compiler would fuse element-wise operations, and so round differently from an eager sampler."""
+        if is_model:
+            ensure_exact(module)
+        if not swap.holds(module) and not _exact.is_head_model(base):
+            raise inexact(f"code that its {base.__name__}'s kernels bypass has been replaced or hooked")
+        return run(swap, module, args, kwargs)
+
+    def run(swap: Swap, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _replay.KEYWORD in kwargs:
-            return _replay.run(functools.partial(compute, swap), self, args, kwargs)
-        return compute(swap, self, args, kwargs)
+            return _replay.run(functools.partial(compute, swap), module, args, kwargs)
+        return compute(swap, module, args, kwargs)
 
     def compute(swap: Swap, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if swap.holds(module):
@@ -140,7 +181,6 @@ def _generate(base: Any) -> Any:
     # `generate` and `Trainer` read the signature. `functools.wraps` would also set `__wrapped__`, which
     # accelerate follows when it removes its own wrappers, and so would remove us.
     forward.__doc__ = base.forward.__doc__
-    is_model = _replay.is_model_class(base)
     vars(forward)["__signature__"] = (
         _replay.signature_with_keyword(base) if is_model else inspect.signature(base.forward)
     )

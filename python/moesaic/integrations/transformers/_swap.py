@@ -9,8 +9,9 @@ from ._wrappers import is_intercepted
 SWAP_ATTRIBUTE = "_moesaic_swap"
 UNCHECKED = "unchecked"
 """What a pickle holds in place of a `Swap`. The process that loads it may have other code."""
+UNCHECKED_EXACT = "unchecked exact"
 CARRIER = "carrier"
-"""The kind of a swap that only hands `routing` on, and what a pickle holds in its place."""
+"""The kind of a swap that only hands arguments on, and what a pickle holds in place of a `carrier_swap`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,8 @@ class Swap:
     """(class or modeling file, name, function), for the original and each inlined function or method."""
     children: tuple[tuple[str, Forward], ...]
     """(name, its class's forward), for each inlined child."""
+    is_exact: bool = False
+    """Whether it was made in exact mode, where the original must not run in the replacement's place."""
 
     def holds(self, module: Module) -> bool:
         """False while someone has replaced or hooked code that the replacement would bypass."""
@@ -57,16 +60,18 @@ class Swap:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_exact:
+            return str, (UNCHECKED_EXACT,)
         return str, (CARRIER if self.replacement.kind == CARRIER else UNCHECKED,)
 
 
-def _no_change(*args: Any, **kwargs: Any) -> Any:
+def no_change(*args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
 def carrier_swap() -> Swap:
     """For a module between the model and its routers. It keeps its own `forward`, so it needs no trial."""
-    return Swap(Replacement(CARRIER, _no_change, _no_change), _no_change, (), (), ())
+    return Swap(Replacement(CARRIER, no_change, no_change), no_change, (), (), ())
 
 
 def swap_of(module: Module) -> Swap | None:

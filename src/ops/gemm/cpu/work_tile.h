@@ -9,8 +9,8 @@
 #include <algorithm>
 
 #include "ops/gemm/cpu/few_rows.h"
-#include "ops/gemm/cpu/microkernel.h"
 #include "ops/gemm/cpu/packing.h"
+#include "shared/cpu/microkernel.h"
 
 namespace moesaic::cpu {
 inline namespace MOESAIC_ISA {

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "cpu/simd.h"
-#include "ops/gemm/plan.h"
+#include "shared/gemm_tile.h"
 
 namespace moesaic::cpu {
 inline namespace MOESAIC_ISA {

@@ -1,0 +1,171 @@
+"""Exact mode's table of models, and the check that nothing in a model could make bits depend on the batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import nn
+
+from . import _attention, _dense, _experts, _lora
+from ._models import replacements_for
+from ._replacement import Module, Replacement, inexact, refused
+from ._replay import is_model_class
+from ._swap import CARRIER, Swap, no_change, swap_of
+from ._wrappers import is_parallelized, is_stock, reaches_class_forward, without_grad_mode
+
+# Each folder of `transformers.models`, and what its classes' names start with.
+ARCHITECTURES = {
+    "deepseek_v3": "DeepseekV3",
+    "ernie4_5_moe": "Ernie4_5_Moe",
+    "glm4_moe": "Glm4Moe",
+    "granitemoe": "GraniteMoe",
+    "llama": "Llama",
+    "mixtral": "Mixtral",
+    "olmoe": "Olmoe",
+    "qwen2_moe": "Qwen2Moe",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+}
+_PREFIXES = {
+    f"transformers.models.{folder}.modeling_{folder}": name for folder, name in ARCHITECTURES.items()
+}
+
+# For a module that only calls others, and adds or scales their results. That is exact as it stands.
+_UNCHANGED = Replacement(CARRIER, no_change, lambda *arguments: {})
+_ROLES = {
+    "Model": _attention.BACKBONE,
+    "Attention": _attention.ATTENTION,
+    "MLP": _dense.MLP,
+    "DecoderLayer": _UNCHANGED,
+    "SparseMoeBlock": _UNCHANGED,
+    "MoE": _UNCHANGED,
+}
+# The model's own activation would round by the batch, as `_dense` explains.
+_OTHER_EXPERTS = refused(_experts.KIND, "it is not a plain SwiGLU")
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
+_WRAPPERS = {
+    "peft.tuners.lora.layer.Linear",
+    "peft.tuners.lora.layer.ParamWrapper",
+    "peft.utils.other.ModulesToSaveWrapper",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.CheckpointWrapper",
+}
+_FIXED_ROPE = ("default", "linear", "llama3", "yarn")
+
+
+def _known_class(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if base.__module__ in _PREFIXES), None)
+
+
+def _role(cls: type) -> str | None:
+    """What follows the architecture's name in that of a class of a supported modeling file."""
+    known = _known_class(cls)
+    return None if known is None else known.__name__.removeprefix(_PREFIXES[known.__module__])
+
+
+def exact_replacements_for(cls: type) -> Sequence[Replacement]:
+    if general := replacements_for(cls):
+        return [_OTHER_EXPERTS if each is _experts.COMPOSED else each for each in general]
+    if issubclass(cls, nn.Linear):
+        return [_dense.LINEAR]
+    if getattr(_known_class(cls), "__name__", None) == "Qwen2MoeSparseMoeBlock":
+        return [_dense.QWEN2_BLOCK]
+    role = _role(cls)
+    if role in _ROLES:
+        return [_ROLES[role]]
+    return [_UNCHANGED] if role is not None and is_model_class(cls) else []
+
+
+def is_head_model(cls: type) -> bool:
+    """Such a model only applies a head and a loss, so accelerate and TRL may wrap its `forward`."""
+    return is_model_class(cls) and _role(cls) != "Model"
+
+
+def language_models(model: nn.Module) -> list[Module]:
+    """The outermost transformers models of a supported architecture. A wrapper around one is the user's."""
+    if _role(type(model)) is not None and is_model_class(type(model)):
+        return [model]
+    return [found for child in model.children() for found in language_models(child)]
+
+
+def check_architecture(model: nn.Module) -> None:
+    if not language_models(model):
+        raise ValueError(
+            f"model: exact mode supports the architectures {', '.join(ARCHITECTURES)}; "
+            f"got {getattr(getattr(model, 'config', None), 'model_type', type(model).__name__)}"
+        )
+
+
+def check_plan(model: nn.Module, swaps: dict[nn.Module, Swap], reasons: dict[str, str]) -> None:
+    """Raises unless these swaps would make the model exact. `reasons` are those of the skipped modules."""
+    names = {module: name for name, module in model.named_modules()}
+    for language_model in language_models(model):
+        for _, module in _called_modules(language_model, swaps.get):
+            if cause := _obstacle(module, swaps.get(module), reasons.get(names[module])):
+                raise inexact(f"of {names[module] or 'the model itself'}: {cause}")
+
+
+def check_call(model: Module) -> list[Module]:
+    """Raises unless a call is exact now, apart from the linear layers that were added since `patch`.
+
+    It returns those, which are how PEFT holds LoRA's factors.
+    """
+    added = []
+    for name, module in _called_modules(model, swap_of):
+        swap = swap_of(module)
+        if swap is None and _is_plain_linear(module):
+            added.append(module)
+        elif cause := _obstacle(module, swap) or _randomness(module):
+            raise inexact(f"of {name or 'the model itself'}: {cause}")
+    return added
+
+
+def _called_modules(
+    module: Module, swap_for: Callable[[Module], Swap | None], name: str = ""
+) -> Iterator[tuple[str, Module]]:
+    yield name, module
+    swap = swap_for(module)
+    for key, child in module._modules.items():
+        if child is not None and not (swap and key in swap.replacement.inlined_children):
+            yield from _called_modules(child, swap_for, f"{name}.{key}" if name else key)
+
+
+def _is_plain_linear(module: Module) -> bool:
+    """Its class may be ours, or one that FSDP2 has derived."""
+    forward = getattr(type(module), "_moesaic_base", type(module)).forward
+    return forward is nn.Linear.forward and reaches_class_forward(module)
+
+
+def _obstacle(module: Module, swap: Swap | None, reason: str | None = None) -> str | None:
+    if is_head_model(type(module)):
+        return None
+    if is_parallelized(module):
+        return "it runs under tensor or expert parallelism"
+    if not reaches_class_forward(module):
+        return "its forward has been replaced or wrapped on the instance"
+    return None if swap is not None else reason or _obstacle_without_swap(module)
+
+
+def _obstacle_without_swap(module: Module) -> str | None:
+    cls = type(module)
+    if isinstance(module, _CONTAINERS):
+        return "it holds weights that are not applied by a linear layer" if module._parameters else None
+    if _WRAPPERS & {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}:
+        if getattr(module, "lora_variant", None):
+            return "it is a variant of LoRA, such as DoRA"
+        is_for_experts = _lora.is_wrapper_class(cls) and hasattr(_lora.unwrapped(module), "has_gate")
+        return "patch left this adapter of the experts to PEFT" if is_for_experts else None
+    if cls.forward in (nn.Embedding.forward, nn.Identity.forward, nn.Dropout.forward):
+        return None
+    if _role(cls) == "RotaryEmbedding" and is_stock(without_grad_mode(cls.forward)):
+        return (
+            None if module.rope_type in _FIXED_ROPE else f"its {module.rope_type} RoPE depends on the length"
+        )
+    return f"this {cls.__name__} is not known to be batch invariant"
+
+
+def _randomness(module: Module) -> str | None:
+    if not module.training:
+        return None
+    settings = vars(module)
+    if settings.get("attention_dropout") or (isinstance(module, nn.Dropout) and module.p):
+        return "it applies dropout in training"
+    return "it applies router jitter in training" if settings.get("jitter_noise") else None
