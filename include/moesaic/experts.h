@@ -2,14 +2,15 @@
 // CPU.
 #pragma once
 
-#include "moesaic/core.h"
+#include "moesaic/gemm.h"
 
 namespace moesaic {
 
-/// SwiGLU experts. The two weights have one dtype.
+/// SwiGLU experts. Two plain weights have one dtype. Either or both may be quantized, and a plain `down`
+/// after a quantized `gate_up` has the dtype of x.
 struct ExpertParameters {
-  View gate_up;  ///< [E, 2 I, H], the gates' rows first
-  View down;     ///< [E, H, I]
+  Weight gate_up;  ///< [E, 2 I, H], the gates' rows first
+  Weight down;     ///< [E, H, I]
   std::optional<double> limit;
 };
 

@@ -34,6 +34,14 @@ MOESAIC_API View scales_layout(const Dims& codes_shape, const QuantizeOptions& o
 MOESAIC_API void quantize(const Context& context, const View& x, const QuantizeOptions& options,
                           const Output& q, const Output& scales);
 
+/// The side of the square blocks of a weight that share a scale.
+inline constexpr int kWeightBlock = 128;
+
+/// `quantize`'s rule for each block of `weight` [..., N, K]. `codes` are e4m3 of its shape, and `scales` are
+/// float32 [..., ceil(N / 128), ceil(K / 128)]. It runs only on the CPU.
+MOESAIC_API void quantize_weight(const Context& context, const View& weight, bool pow2, const Output& codes,
+                                 const Output& scales);
+
 /// `quantize(swiglu(x))`, bit for bit, in one pass.
 MOESAIC_API void swiglu_quantize(const Context& context, const View& x, const SwigluOptions& activation,
                                  const QuantizeOptions& options, const Output& q, const Output& scales);

@@ -3,6 +3,7 @@
 from moesaic import compat, nn, reference, rl
 from moesaic._ops import (
     DispatchPlan,
+    QuantizedWeight,
     balance_loss,
     combine,
     dequantize,
@@ -22,6 +23,7 @@ from moesaic._ops import (
     mhc_pre,
     plan_dispatch,
     quantize,
+    quantize_weight,
     rms_norm,
     route,
     sample,
@@ -36,6 +38,7 @@ __version__ = "0.2.0.dev0"
 
 __all__ = [
     "DispatchPlan",
+    "QuantizedWeight",
     "balance_loss",
     "combine",
     "compat",
@@ -58,6 +61,7 @@ __all__ = [
     "patch",
     "plan_dispatch",
     "quantize",
+    "quantize_weight",
     "reference",
     "rl",
     "rms_norm",

@@ -108,6 +108,9 @@ void add_parameter(Signature& signature, const std::string& name, T& value) {
   } else if constexpr (std::is_same_v<T, PerToken>) {
     add_parameter(signature, name, value.scalar);
     add_parameter(signature, name + "_tensor", value.tensor);
+  } else if constexpr (std::is_same_v<T, Weight>) {
+    for (const char* suffix : {"", "_codes", "_scales"}) signature.add({name + suffix, "Tensor?"});
+    add_parameter(signature, name + "_pow2", value.pow2);
   } else if constexpr (std::is_same_v<T, Output>) {
     signature.add({.name = name, .is_output = true});
   } else {

@@ -57,6 +57,18 @@ void Frame::read(PerToken& option) {
   if (const auto value = next_optional()) option.tensor = view_of(*value, named).view;
 }
 
+// With codes, the first tensor is the master. So in either case it is the one that gets the gradient.
+void Frame::read(Weight& weight) {
+  std::optional<View> trained;
+  std::optional<View> codes;
+  read(trained);
+  read(codes);
+  read(weight.scales);
+  read(weight.pow2);
+  weight.values = codes.value_or(trained.value_or(View{}));
+  if (codes) weight.master = trained;
+}
+
 void Frame::read(Output& output) {
   const Parameter& parameter = next_parameter();
   if (parameter.written) {

@@ -8,6 +8,7 @@
 #include <span>
 #include <type_traits>
 
+#include "moesaic/gemm.h"
 #include "torch/signature.h"
 #include "torch/tensor.h"
 
@@ -30,6 +31,7 @@ class Frame {
   void read(std::optional<View>& view);
   void read(std::span<const View>& views);
   void read(PerToken& option);
+  void read(Weight& weight);
   void read(Output& output);
   template <class Number>
   void read(Number& number) {

@@ -37,6 +37,7 @@ void declare_quantize(Library& library) {
   library.declare<"quantize", quantize>("x", kFields, "out_q", "out_scales");
   library.declare<"quantize_into", quantize>("x", kFields, "out_q", "out_scales")
       .writes({"out_q", "out_scales"});
+  library.declare<"quantize_weight", quantize_weight>("weight", "pow2", "out_codes", "out_scales");
   library.declare<"swiglu_quantize", swiglu_quantize>("x", kFields, kFields, "out_q", "out_scales");
   library.declare<"swiglu_quantize_into", swiglu_quantize>("x", kFields, kFields, "out_q", "out_scales")
       .writes({"out_q", "out_scales"});

@@ -170,7 +170,7 @@ def test_sparse_tensors_and_huge_ints(operation):
     wrong = [(name, "past 64 bits", 2**64) for name, value in arguments.items() if type(value) is int]
     if "targets" in arguments or "uniform" in arguments:
         wrong = []  # A top_k past the vocabulary filters nothing.
-    if operation.name != "update_bias":
+    if operation.name not in ("update_bias", "grouped_linear-codes"):  # PyTorch cannot make fp8 sparse.
         wrong.append((first, "sparse", map_tensors(torch.Tensor.to_sparse, arguments[first])))
     assert_all_refused(operation, arguments, wrong)
 

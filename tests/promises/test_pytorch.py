@@ -50,7 +50,10 @@ def test_registered_operators_pass_opcheck(device, operation, unpoisoned):
     for operator, args, kwargs in recorder.calls:
         # Gradients have tests of their own, against the reference.
         args = map_tensors(torch.detach, args)
-        torch.library.opcheck(operator, args, kwargs, test_utils=("test_schema", "test_faketensor"))
+        # The check of the schema compares inputs with `allclose`, which PyTorch lacks for fp8.
+        takes_fp8 = any(getattr(each, "dtype", None) == torch.float8_e4m3fn for each in args)
+        checks = ("test_faketensor",) if takes_fp8 else ("test_schema", "test_faketensor")
+        torch.library.opcheck(operator, args, kwargs, test_utils=checks)
 
 
 @pytest.mark.slow
@@ -221,12 +224,12 @@ def test_forward_mode_raises(operation):
         operation.function(**arguments | {name: dual})
 
 
-@each_operation(
-    lambda operation: (
-        differentiable(operation)
-        and operation.name not in ("dispatch", "dispatch_weights", "dispatch-combine")
-    )
-)
+# Their backward does not read that input. The products' weights are frozen.
+KEEPS_NO_INPUT = ("dispatch", "dispatch_weights", "dispatch-combine")
+KEEPS_NO_INPUT += ("linear-fp8", "grouped_linear-fp8", "grouped_linear-codes")
+
+
+@each_operation(lambda operation: differentiable(operation) and operation.name not in KEEPS_NO_INPUT)
 def test_an_input_changed_before_backward_is_noticed(device, operation):
     arguments, leaves = with_gradients(operation, operation.make(13, torch.float32, device))
     output = first_floating(operation.function(**arguments))

@@ -32,7 +32,10 @@ def test_agrees_with_the_reference(device, dtype, operation, tokens):
     exact_arguments = in_float64(arguments) if operation.differentiable else arguments
     exact, exact_gradients = evaluate(operation.reference, exact_arguments, operation.differentiable)
     for index, pair in enumerate(zip(outputs, exact, strict=True)):
-        assert_agrees(*pair, dtype, f"output {index}")
+        if operation.requantizes:
+            assert (pair[0] - pair[1]).norm() <= 2**-4 * pair[1].norm()  # half a step of e4m3
+        else:
+            assert_agrees(*pair, dtype, f"output {index}")
     # The few values of mHC's `scale` gradient may cancel, so they are measured beside those of `base`.
     for each in (gradients, exact_gradients):
         if "scale" in each:

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+import moesaic
+
 # Smaller inputs come from the CPU's generator, so that a failure on the GPU can be studied without one.
 _DEVICE_GENERATED_ELEMENTS = 1 << 22
 
@@ -30,6 +32,15 @@ def distinct_ids(tokens, count, limit, *, device, dtype=torch.int32, dropped=0.0
 def matrix(*shape, device, dtype=torch.float32):
     """Weights that keep the size of what they multiply."""
     return normal(*shape, device=device, dtype=dtype, std=max(shape[-1], 1) ** -0.5)
+
+
+def quantized_matrix(*shape, device, dtype=torch.float32, pow2=False, master=False):
+    """A `QuantizedWeight` with another scale for each block. The master is zero, as nothing reads it."""
+    blocks = (*shape[:-2], -(-shape[-2] // 128), shape[-1] // 128)
+    codes = normal(*shape, device=device, std=64).to(torch.float8_e4m3fn)
+    scales = uniform(*blocks, device=device, low=0.3, high=1.7) / (64 * max(shape[-1], 1) ** 0.5)
+    zeros = torch.zeros(shape, device=device, dtype=dtype) if master else None
+    return moesaic.QuantizedWeight(codes, scales, zeros, pow2)
 
 
 def experts_arguments(tokens, hidden, intermediate, experts, top_k, dtype, device, dropped=0.0):

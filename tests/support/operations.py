@@ -12,7 +12,16 @@ import moesaic
 from moesaic import reference
 
 from .calls import cotangent, evaluate, map_tensors
-from .inputs import distinct_ids, experts_arguments, integers, matrix, mhc_arguments, normal, uniform
+from .inputs import (
+    distinct_ids,
+    experts_arguments,
+    integers,
+    matrix,
+    mhc_arguments,
+    normal,
+    quantized_matrix,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,9 @@ class Operation:
     autocast: tuple = ()
     # Without CUDA kernels, the GPU cases of the promise tests are not generated.
     cpu_only: bool = False
+    # Whether it rounds an intermediate result to e4m3. A last bit of that can move a code by a whole step, so
+    # only the norm of an output's error has a bound.
+    requantizes: bool = False
 
     @property
     def function(self):
@@ -205,6 +217,61 @@ def _masked_linear_arguments(tokens, dtype, device):
 
 def _experts(tokens, dtype, device):
     return experts_arguments(tokens, 83, 37, 6, 3, dtype, device, dropped=0.1)
+
+
+def _codes_and_scales(module):
+    def quantize_weight(weight, pow2):
+        return module.quantize_weight(weight, pow2=pow2)[:2]
+
+    return quantize_weight
+
+
+def _quantize_weight(tokens, dtype, device):
+    return {"weight": normal(tokens, 2, 130, device=device, dtype=dtype), "pow2": False}
+
+
+def _linear_fp8(tokens, dtype, device):
+    return {
+        "x": normal(tokens, 256, device=device, dtype=dtype),
+        "weight": quantized_matrix(135, 256, device=device),
+        "bias": normal(135, device=device, dtype=dtype),
+    }
+
+
+def _grouped_linear_fp8(tokens, dtype, device):
+    plan = moesaic.plan_dispatch(**_plan_dispatch(tokens, dtype, device))
+    return {
+        "rows": normal(len(plan.picks), 128, device=device, dtype=dtype),
+        "weight": quantized_matrix(6, 135, 128, device=device, pow2=True),
+        "offsets": plan.offsets,
+        "counts": plan.counts,
+        "bias": normal(6, 135, device=device, dtype=dtype),
+    }
+
+
+def _grouped_linear_of_codes(tokens, dtype, device):
+    arguments = _grouped_linear_fp8(tokens, dtype, device)
+    rows, scales = moesaic.quantize(arguments["rows"], scale_layout="tma")
+    return arguments | {"rows": rows, "scales": scales}
+
+
+def _experts_with_masters(module):
+    """The masters are arguments of their own, since codes and scales must not require grad."""
+
+    def experts(x, ids, weights, gate_up, down, gate_up_master, down_master):
+        trained = gate_up._replace(master=gate_up_master), down._replace(master=down_master)
+        return module.experts(x, ids, weights, *trained)
+
+    return experts
+
+
+def _experts_fp8(tokens, dtype, device):
+    arguments = experts_arguments(tokens, 128, 128, 4, 2, dtype, device, dropped=0.1)
+    masters = {f"{name}_master": arguments[name] for name in ("gate_up", "down")}
+    quantized = {
+        name: quantized_matrix(*arguments[name].shape, device=device) for name in ("gate_up", "down")
+    }
+    return arguments | quantized | masters
 
 
 def _rms_norm(**options):
@@ -474,6 +541,29 @@ OPERATIONS = [
         ("x", "weights", "gate_up", "down"),
         per_token=("x", "ids", "weights"),
         refused={"limit": [0.0, -1.0, math.nan]},
+    ),
+    Operation("quantize_weight", _codes_and_scales, _quantize_weight, ("weight",), cpu_only=True),
+    _product("linear-fp8", _linear_fp8, ("x", "bias"), per_token=("x",)),
+    _product("grouped_linear-fp8", _grouped_linear_fp8, ("rows", "bias"), outputs_per_token=False),
+    Operation(
+        "grouped_linear-codes",
+        attrgetter("grouped_linear"),
+        _grouped_linear_of_codes,
+        outputs_per_token=False,
+        differentiable=("bias",),
+        refused={"scales": [None]},
+        autocast=("bias",),
+        cpu_only=True,
+    ),
+    Operation(
+        "experts-fp8",
+        _experts_with_masters,
+        _experts_fp8,
+        per_token=("x", "ids", "weights"),
+        differentiable=("x", "weights", "gate_up_master", "down_master"),
+        autocast=("x",),
+        cpu_only=True,
+        requantizes=True,
     ),
     _norm("rms_norm"),
     _norm("rms_norm-after", rounding="after_weight", weight_offset=1.0),

@@ -17,9 +17,11 @@ from moesaic._ops.routing import (
 )
 from moesaic._ops.sampling import sample
 from moesaic._ops.vocab import log_probs, log_probs_and_entropy
+from moesaic._ops.weights import QuantizedWeight, quantize_weight
 
 __all__ = [
     "DispatchPlan",
+    "QuantizedWeight",
     "balance_loss",
     "combine",
     "dequantize",
@@ -39,6 +41,7 @@ __all__ = [
     "mhc_pre",
     "plan_dispatch",
     "quantize",
+    "quantize_weight",
     "rms_norm",
     "route",
     "sample",

@@ -96,7 +96,8 @@ class Gradient(_Rule):
     Its results are grad_<argument>. If `op` has a result out_saved, it is made only when backward may run.
 
     `fixed` gives arguments of `backward` that are neither, or that it does not read, so that they are not
-    saved. `only_for` maps a tensor to the one input whose gradient needs it.
+    saved. `only_for` maps a tensor to the one input whose gradient needs it. `missing` are inputs that
+    have no gradient: backward raises if it reaches one.
     """
 
     def __init__(
@@ -107,9 +108,12 @@ class Gradient(_Rule):
         fixed: dict[str, Any] | None = None,
         only_for: dict[str, str] | None = None,
         refused: Sequence[str] = (),
+        missing: Sequence[str] = (),
         public_name: str | None = None,
     ) -> None:
-        super().__init__(op, [name.removeprefix("grad_") for name in backward.results], refused, public_name)
+        inputs = [*(name.removeprefix("grad_") for name in backward.results), *missing]
+        super().__init__(op, inputs, refused, public_name)
+        self._missing = missing
         fixed, known = fixed or {}, op.names + op.results
         grads = [f"grad_{name}" for name in op.results]
         flags = ["", *(f"with_grad_{name}" for name in self.inputs)]  # in the order of ctx.needs_input_grad
@@ -142,6 +146,8 @@ class Gradient(_Rule):
                 known[index] = None
         ctx.set_materialize_grads(self._materializes)
         ctx.options = self._options_of(known)
+        if self._missing:
+            ctx.shapes = _shapes(tensors[-len(self._missing) :])
         ctx.save_for_backward(*self._saved_of(known), *(tensors if self.takes_layers else ()))
         return (*results[:-1], None) if hides_saved else results
 
@@ -159,6 +165,9 @@ class Gradient(_Rule):
         results = self._backward.run([known[index] for index in self._argument_indices])
         if self.takes_layers:
             return None, *_split_like(results, saved[-1])
+        if self._missing:
+            call = f"{self.public_name} with respect to {' and '.join(self._missing)}"
+            return None, *results, *_missing_gradients(ctx, grads[0], call)
         return (None, *results) if type(results) is tuple else (None, results)
 
 
@@ -178,7 +187,7 @@ class NoGradient(_Rule):
 
     def forward(self, ctx: Any, values: list[Any], *tensors: Tensor | None) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.shapes = [None if tensor is None else tensor.shape for tensor in tensors]
+        ctx.shapes = _shapes(tensors)
         returned = self.op.run(values)
         if not any(
             each.is_floating_point() for each in (returned if isinstance(returned, tuple) else [returned])
@@ -190,12 +199,21 @@ class NoGradient(_Rule):
         return returned
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> Any:
-        # The error comes from an op, because a compiler traces backward even if it will never run.
         grad = next((grad for grad in grads if grad is not None), None)
-        return None, *(
-            _missing_gradient.run([grad, shape, self.public_name]) if needed and grad is not None else None
-            for shape, needed in zip(ctx.shapes, ctx.needs_input_grad[1:], strict=True)
-        )
+        return None, *_missing_gradients(ctx, grad, self.public_name)
+
+
+def _shapes(tensors: Sequence[Tensor | None]) -> list[torch.Size | None]:
+    return [None if tensor is None else tensor.shape for tensor in tensors]
+
+
+def _missing_gradients(ctx: Any, grad: Tensor | None, call: str) -> list[Tensor | None]:
+    """For the last inputs, which have `ctx.shapes`. It raises if any of them is needed."""
+    # The error comes from an op, because a compiler traces backward even if it will never run.
+    return [
+        _missing_gradient.run([grad, shape, call]) if needed and grad is not None else None
+        for shape, needed in zip(ctx.shapes, ctx.needs_input_grad[-len(ctx.shapes) :], strict=True)
+    ]
 
 
 def _raise_missing_gradient(call: str, **_: Any) -> NoReturn:

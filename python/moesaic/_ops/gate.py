@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moesaic._ops.autograd import Gradient, InPlace
-from moesaic._ops.gemm import linear_op
+from moesaic._ops.gemm import PLAIN_WEIGHT, linear_op
 from moesaic._ops.op import no_results, python_op
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -61,7 +61,9 @@ Gradient(
 def gate_logits(x: Tensor, weight: Tensor) -> Tensor:
     """`linear` with an fp32 result, also under autocast. Rounded to 16 bits, close logits would tie."""
     if not x.is_cuda:
-        logits: Tensor = linear_op.call(x=x, weight=weight, bias=None, out_dtype=torch.float32)
+        logits: Tensor = linear_op.call(
+            x=x, weight=weight, bias=None, out_dtype=torch.float32, **PLAIN_WEIGHT
+        )
         return logits
     # `linear` has no CUDA kernels, so there the product is PyTorch's.
     if all(each.dtype in (*_NARROW, torch.float32) for each in (x, weight)) and (

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moesaic._ops import groups, vocab, vocab_stages
-from moesaic._ops.gemm import linear_backward_op, linear_op
+from moesaic._ops.gemm import PLAIN_WEIGHT, linear_backward_op, linear_op
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -40,11 +40,15 @@ def forward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Ten
     def score(first: int) -> vocab_stages.Results:
         chunk = dict(arguments)
         chunk.update({name: value[first : first + step] for name, value in per_token.items()})
-        logits = linear_op.run([chunk["hidden"], weight, chunk["bias"], chunk["out_dtype"]])
+        logits = _linear(chunk["hidden"], weight, chunk["bias"], chunk["out_dtype"])
         chunk["logits"] = logits if transform is None else transform(logits)
         return vocab.over_ranks(**chunk) if chunk["group"] else vocab.log_probs_op.run_with(chunk)
 
     return vocab_stages.in_chunks(score, targets.shape, step, alone=not arguments["group"])
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: int | None) -> Any:
+    return linear_op.run_with({"x": x, "weight": weight, "bias": bias, "out_dtype": out_dtype} | PLAIN_WEIGHT)
 
 
 def _per_token(arguments: dict[str, Any]) -> dict[str, Tensor]:
@@ -90,17 +94,19 @@ def backward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Te
     slices = _Slices(arguments)
     for columns in slices.in_order_of_preference():
         own_bias = None if bias is None else bias[columns]
-        logits = linear_op.run([hidden, weight[columns], own_bias, arguments["out_dtype"]])
+        logits = _linear(hidden, weight[columns], own_bias, arguments["out_dtype"])
         grad = (
             slices.gradient(logits, columns)
             if transform is None
             else slices.through(transform, logits, columns)
         )
         if grad_hidden is not None:
-            grad_hidden += linear_op.run([grad, weight[columns].T, None, _FLOAT32])
+            grad_hidden += _linear(grad, weight[columns].T, None, _FLOAT32)
         wanted = {"with_grad_x": False, "grad_out_y": grad, "x": hidden, "weight": weight[columns]}
         for whole, part in zip(
-            (grad_weight, grad_bias), linear_backward_op.run_with(arguments | wanted)[1:], strict=True
+            (grad_weight, grad_bias),
+            linear_backward_op.run_with(arguments | wanted | PLAIN_WEIGHT)[1:],
+            strict=True,
         ):
             if whole is not None:
                 whole[columns] = part

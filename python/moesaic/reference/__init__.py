@@ -16,7 +16,7 @@ from moesaic.reference._mhc import (
     mhc_post_pre,
     mhc_pre,
 )
-from moesaic.reference._quantize import dequantize, quantize, swiglu, swiglu_quantize
+from moesaic.reference._quantize import dequantize, quantize, quantize_weight, swiglu, swiglu_quantize
 from moesaic.reference._routing import combine, dispatch, dispatch_weights, plan_dispatch, route, update_bias
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "mhc_pre",
     "plan_dispatch",
     "quantize",
+    "quantize_weight",
     "rms_norm",
     "route",
     "sample",

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moesaic._ops.weights import BLOCK, QuantizedWeight
 from moesaic.reference._common import round_up, widen
 
 _LARGEST_CODE = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
@@ -42,6 +43,22 @@ def quantize(
     if dtype == torch.int8:
         codes = codes.trunc() if rounding == "toward_zero" else codes.round()
     return codes.flatten(-2).to(dtype), _lay_out(scales, scale_layout, per_expert=counts is not None)
+
+
+def quantize_weight(weight: Tensor, *, pow2: bool = False) -> QuantizedWeight:
+    """`quantize` with each 128 x 128 block as a group. Zeros fill the last blocks, and change no scale."""
+    n, k = weight.shape[-2:]
+    padded = functional.pad(weight.detach(), (0, -k % BLOCK, 0, -n % BLOCK))
+    blocks = _in_groups(padded, BLOCK).unflatten(-3, (padded.shape[-2] // BLOCK, BLOCK)).transpose(-3, -2)
+    codes, scales = quantize(blocks.flatten(-2), BLOCK * BLOCK, pow2=pow2)
+    codes = codes.view(blocks.shape).transpose(-3, -2).reshape(padded.shape)[..., :n, :k].contiguous()
+    return QuantizedWeight(codes, scales.squeeze(-1), weight if weight.requires_grad else None, pow2)
+
+
+def dequantize_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Codes times their block's scale."""
+    scales = weight.scales.repeat_interleave(BLOCK, -2)[..., : weight.codes.shape[-2], :]
+    return dequantize(weight.codes, scales, BLOCK, dtype=dtype)
 
 
 def swiglu(

@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 #include "core/rows.h"
+#include "moesaic/quantize.h"
 #include "ops/gemm/plan.h"
 
 namespace moesaic {
@@ -22,22 +23,40 @@ struct RowGroups {
   }
 };
 
+// The scales of a matrix of e4m3 codes. Each covers kWeightBlock columns: of one row of an input, or of
+// kWeightBlock rows of a weight.
+struct Scales {
+  Rows rows;
+  int64_t stride = 0;  // along a row, in floats
+  bool per_block = false;
+
+  MOESAIC_HOST_DEVICE const float* at(int64_t row, int64_t column) const {
+    return rows.at<float>(per_block ? row / kWeightBlock : row) + column / kWeightBlock * stride;
+  }
+};
+
 // A matrix whose rows have unit stride. With `picks`, as a dispatch plan has them, row r is the token of pick
 // picks[r], so that the tokens need not be dispatched first.
 struct RowMatrix {
   Rows rows;
   DType dtype;
   int64_t width;
+  Scales scales = {};
   const int32_t* picks = nullptr;
   int top_k = 1;
 
-  MOESAIC_HOST_DEVICE const char* row(int64_t index) const {
-    return rows.at(picks != nullptr ? picks[index] / top_k : index);
+  MOESAIC_HOST_DEVICE int64_t source(int64_t index) const {
+    return picks != nullptr ? picks[index] / top_k : index;
+  }
+  MOESAIC_HOST_DEVICE const char* row(int64_t index) const { return rows.at(source(index)); }
+  MOESAIC_HOST_DEVICE const float* scale(int64_t index, int64_t column) const {
+    return scales.at(source(index), column);
   }
 };
 
-// A weight [groups, n, k] in which k or n has unit stride. The strides are in bytes.
-struct Weight {
+// A weight [groups, n, k] in which k or n has unit stride. The strides are in bytes. Codes are stored
+// K-major, so only `transposed` makes them anything else.
+struct WeightMatrix {
   const char* data;
   DType dtype;
   int64_t n;
@@ -45,8 +64,18 @@ struct Weight {
   bool k_major;
   int64_t stride;  // of the other of the two
   int64_t group_stride;
+  Scales scales = {};  // of the first group
+  int64_t scales_group_stride = 0;
 
-  Weight transposed() const { return {data, dtype, k, n, !k_major, stride, group_stride}; }
+  WeightMatrix transposed() const {
+    return {data, dtype, k, n, !k_major, stride, group_stride, scales, scales_group_stride};
+  }
+  // One group's matrix, as it lies in memory.
+  MOESAIC_HOST_DEVICE RowMatrix operator[](int64_t group) const {
+    RowMatrix matrix{{.data = data + group * group_stride, .stride = stride}, dtype, k_major ? k : n, scales};
+    matrix.scales.rows.data += group * scales_group_stride;
+    return matrix;
+  }
 };
 
 struct Result {
@@ -59,7 +88,7 @@ struct Result {
 struct GemmProblem {
   RowGroups groups;
   RowMatrix x;
-  Weight weight;
+  WeightMatrix weight;
   Result y;
   TileMemory memory;
   Values bias = {};  // a row for each group

@@ -4,6 +4,7 @@
 
 #include "core/call.h"
 #include "ops/quantize/problem.h"
+#include "ops/quantize/weight_problem.h"
 
 namespace moesaic {
 namespace {
@@ -135,6 +136,21 @@ void quantize(const Context& context, const View& x, const QuantizeOptions& opti
   call.check_rank(x, "x", Accepts::Floating, 1);
   run_quantize(call, {call.rows(x), x.dtype, false, {}, live_rows(call, x, "x", options.counts), x.shape[-1]},
                x, options, q, scales);
+}
+
+void quantize_weight(const Context& context, const View& weight, bool pow2, const Output& codes,
+                     const Output& scales) {
+  Call call(context, "quantize_weight");
+  call.require_cpu();
+  call.check_rank(weight, "weight", Accepts::Floating, 2);
+  const Dims leading = weight.shape.without_last(2);
+  const int64_t n = weight.shape[-2];
+  const int64_t k = weight.shape[-1];
+  const Dims blocks = leading.followed_by({ceil_div(n, kWeightBlock), ceil_div(k, kWeightBlock)});
+  call.run_on_cpu(QuantizeWeightProblem{call.rows(weight), weight.dtype, leading.product(), n, k,
+                                        encoding_of(call, {.pow2 = pow2}),
+                                        call.output<uint8_t>(codes, "codes", DType::Float8E4M3, weight.shape),
+                                        call.output<float>(scales, "scales", DType::Float32, blocks)});
 }
 
 void swiglu_quantize(const Context& context, const View& x, const SwigluOptions& activation,

@@ -19,7 +19,7 @@ constexpr int micro_vectors(int rows) { return kLanes == 16 || rows <= 2 ? kMicr
 // Each sum has one lane to itself and walks the run in order, so the block's shape changes no bit.
 // The loops carry pragmas, or GCC unrolls them too late to keep the block in registers.
 template <int kRows, int kVectors>
-void multiply_block(const float* left, const float* right, int depth, float* sums) {
+void multiply_block(const float* left, const float* right, int depth, float scale, float* sums) {
   Floats run[kRows][kVectors] = {};
 #pragma GCC unroll 2
   for (int k = 0; k < depth; ++k) {
@@ -36,7 +36,7 @@ void multiply_block(const float* left, const float* right, int depth, float* sum
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
       float* sum = sums + i * kGemmTile + j * kLanes;
-      store(sum, load(sum) + run[i][j]);
+      store(sum, fma(run[i][j], splat(scale), load(sum)));
     }
   }
 }
@@ -49,14 +49,14 @@ constexpr auto microkernels(std::index_sequence<kIndex...> /*indices*/) {
                      smaller<int>(kIndex % kMicroVectors + 1, micro_vectors(kIndex / kMicroVectors + 1))>...};
 }
 
-// sums += left x right, for up to kMicroRows rows and kGemmTile columns.
+// sums += (left x right) * scale, for up to kMicroRows rows and kGemmTile columns.
 inline void multiply_rows(const float* left, const float* right, int rows, int columns, int depth,
-                          float* sums) {
+                          float* sums, float scale = 1) {
   static constexpr auto kKernels = microkernels(std::make_index_sequence<kMicroRows * kMicroVectors>{});
   const int step = micro_vectors(rows) * kLanes;
   for (int j = 0; j < columns; j += step) {
     const auto vectors = ceil_div(smaller(step, columns - j), kLanes);
-    kKernels[(rows - 1) * kMicroVectors + vectors - 1](left, right + j, depth, sums + j);
+    kKernels[(rows - 1) * kMicroVectors + vectors - 1](left, right + j, depth, scale, sums + j);
   }
 }
 

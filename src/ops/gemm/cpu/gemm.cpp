@@ -65,9 +65,8 @@ void GemmProblem::run<kBackend>(const Context& context) const {
   if (groups.offsets) zero_unowned_rows(context, groups, y, weight.n);
   run_products(context, groups.count, memory, [&](int64_t group) {
     const RowRange rows = groups[group];
-    const Rows matrix{.data = weight.data + group * weight.group_stride, .stride = weight.stride};
     return Product{.left = {x, rows.first, true},
-                   .right = {{matrix, weight.dtype}, 0, weight.k_major},
+                   .right = {weight[group], 0, weight.k_major},
                    .rows = rows.count,
                    .columns = weight.n,
                    .depth = weight.k,

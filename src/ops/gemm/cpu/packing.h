@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/transpose.h"
+#include "ops/gemm/cpu/widen_codes.h"
 #include "ops/gemm/problem.h"
 
 namespace moesaic::cpu {
@@ -14,18 +15,27 @@ struct Panel {
   int height;
   int64_t width;
   DType dtype;
+  const RowMatrix* source;
+  int64_t first_row;
+  int64_t first_column;
 
   // The rows of `all` from `skipped` on, and none if there are no more.
   Panel(const RowMatrix& matrix, RowRange all, int64_t skipped, RowRange columns)
       : height(static_cast<int>(clamped<int64_t>(all.count - skipped, 0, kGemmTile))),
         width(columns.count),
-        dtype(matrix.dtype) {
-    for (int i = 0; i < height; ++i)
-      rows[i] = matrix.row(all.first + skipped + i) + columns.first * size_of(dtype);
+        dtype(matrix.dtype),
+        source(&matrix),
+        first_row(all.first + skipped),
+        first_column(columns.first) {
+    for (int i = 0; i < height; ++i) rows[i] = matrix.row(first_row + i) + first_column * size_of(dtype);
   }
 
   int tile_width(int64_t column) const {
     return static_cast<int>(smaller<int64_t>(kGemmTile, width - column));
+  }
+  // What takes the widened codes there to their values.
+  float scale(int row, int64_t column) const {
+    return *source->scale(first_row + row, first_column + column) * kCodeFactor;
   }
 };
 
@@ -102,12 +112,50 @@ void pack_columns(const Panel& panel, int64_t column, float* tile, Prefetcher& a
   }
 }
 
-// Writes the panel's tile at `column` as rows of kGemmTile floats. Each is padded with zeros to whole
-// vectors.
-inline void pack(const Panel& panel, int64_t column, bool transposed, float* tile, Prefetcher& ahead) {
+// Rows of codes are whole blocks long, so their tiles have the full width.
+inline void pack_code_rows(const Panel& panel, int64_t column, float* tile, Prefetcher& ahead) {
+  for (int i = 0; i < panel.height; ++i) {
+    if (i % (kGemmTile / kPackingSteps) == 0) ahead.step();
+    const float scale = panel.source->scales.per_block ? 1 : panel.scale(i, column);
+    const char* row = panel.rows[i] + column;
+    for (int j = 0; j < kGemmTile; j += kPairLanes) {
+      const Pair<Half> values = load_codes(row + j) * scale;
+      store(tile + i * kGemmTile + j, values.first);
+      store(tile + i * kGemmTile + j + kLanes, values.second);
+    }
+  }
+}
+
+// Only a weight's codes are ever transposed. Lanes past the last row repeat it, and their sums are not used.
+inline void pack_code_columns(const Panel& panel, int64_t column, float* tile, Prefetcher& ahead) {
+  constexpr int kHalfTile = kGemmTile / 2;
+  constexpr int kPartsPerStep = kGemmTile / kLanes * (kHalfTile / kCodeColumns) / kPackingSteps;
+  for (int i = 0, parts = 0; i < panel.height; i += kLanes) {
+    const char* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) rows[lane] = panel.rows[smaller(i + lane, panel.height - 1)];
+    for (int j = 0; j < kHalfTile; j += kCodeColumns) {
+      if (parts++ % kPartsPerStep == 0) ahead.step();
+      float* to = tile + j * kGemmTile + i;
+      for_each_code_column(rows, column + j, kHalfTile, [=](int k, Floats early, Floats late) {
+        store(to + k * kGemmTile, early);
+        store(to + (k + kHalfTile) * kGemmTile, late);
+      });
+    }
+  }
+}
+
+// Writes the panel's tile at `column` as rows of kGemmTile floats. Each is padded to whole
+// vectors. Returns the factor that they still lack: a tile of a quantized weight lies within one block, so
+// its scale can wait for the sums.
+inline float pack(const Panel& panel, int64_t column, bool transposed, float* tile, Prefetcher& ahead) {
+  if (panel.dtype == DType::Float8E4M3) {
+    (transposed ? pack_code_columns : pack_code_rows)(panel, column, tile, ahead);
+    return panel.source->scales.per_block ? panel.scale(0, column) : 1;
+  }
   with_float_type(panel.dtype, [&]<class T>(T /*type*/) {
     (transposed ? pack_columns<T> : pack_rows<T>)(panel, column, tile, ahead);
   });
+  return 1;
 }
 
 }  // namespace MOESAIC_ISA

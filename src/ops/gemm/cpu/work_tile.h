@@ -3,7 +3,7 @@
 //
 // Every result is summed in one order, whatever the tiling, the dtypes and the layouts. Each run of kGemmTile
 // products is added up from zero, then the runs of each span, and then the spans. Restarting keeps the error
-// of a long sum near that of a short one.
+// of a long sum near that of a short one. A quantized weight's scale multiplies each run as it is added.
 #pragma once
 
 #include <algorithm>
@@ -107,12 +107,12 @@ class WorkTile {
     alignas(kLineBytes) float right[kGemmTile * kGemmTile];
     for_each_tile(product_.right, columns_, depth, kPackingSteps + ceil_div(rows_.count, kMicroRows),
                   [&](const Panel& panel, int64_t at, int64_t column, int64_t k, Prefetcher& ahead) {
-                    pack(panel, at, product_.right.k_major, right, ahead);
+                    const float scale = pack(panel, at, product_.right.k_major, right, ahead);
                     for (int64_t row = 0; row < rows_.count; row += kMicroRows) {
                       ahead.step();
                       multiply_rows(left_ + offset_of(row, k), right, remaining(rows_, row, kMicroRows),
                                     remaining(columns_, column), remaining(depth, k),
-                                    sums + offset_of(row, column));
+                                    sums + offset_of(row, column), scale);
                     }
                   });
   }
@@ -124,14 +124,17 @@ class WorkTile {
     const auto kernel = few_rows_kernel(matrix.dtype, rows_.count);
     const int64_t per_lane = ceil_div(columns_.count, kLanes);
     for (int64_t step = 0; step < per_lane; ++step) {
-      const char* weights[kLanes];
+      LaneRows lane_rows;
+      lane_rows.scale_stride = matrix.scales.stride;
       Floats lanes[kFewRows];
       for (int i = 0; i < kLanes; ++i) {
         const int64_t column = smaller(i * per_lane + step, columns_.count - 1);
-        weights[i] = matrix.row(first_row + columns_.first + column) + depth.first * size_of(matrix.dtype);
+        const int64_t own = first_row + columns_.first + column;
+        lane_rows.weights[i] = matrix.row(own) + depth.first * size_of(matrix.dtype);
+        if (matrix.dtype == DType::Float8E4M3) lane_rows.scales[i] = matrix.scale(own, depth.first);
         for (int64_t row = 0; row < rows_.count; ++row) lanes[row][i] = sums[offset_of(row, column)];
       }
-      kernel(left_, weights, depth.count, lanes);
+      kernel(left_, lane_rows, depth.count, lanes);
       for (int64_t i = 0, column = step; column < columns_.count; ++i, column += per_lane) {
         for (int64_t row = 0; row < rows_.count; ++row) sums[offset_of(row, column)] = lanes[row][i];
       }
