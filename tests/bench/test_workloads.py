@@ -7,6 +7,7 @@ import torch
 
 from moesaic.bench import catalog, report
 from moesaic.bench.agreement import Mismatch, require_similar
+from moesaic.bench.families.experts import Fp8Experts
 from moesaic.bench.families.log_probs import OneRank
 from moesaic.bench.results import Result, Run
 from moesaic.bench.settings import Setting
@@ -24,6 +25,8 @@ def shrink(workload):
     if isinstance(workload, OneRank):
         return dataclasses.replace(workload, whole=shrink(workload.whole))
     sizes = {name: n for name, n in SMALL.items() if hasattr(workload, name)}
+    if isinstance(workload, Fp8Experts):
+        sizes["intermediate"] = 128  # one block
     if (getattr(workload, "top_k", None) or 0) > SMALL["vocabulary"]:
         sizes["top_k"] = workload.top_k // 10
     return dataclasses.replace(workload, **sizes)

@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ class Workload(ABC):
     checked_rows: int | None = None
     """Set where the reference is too slow for all tokens. Every tensor must then have a row per token."""
     checks_whole_rows = False
-    differentiable: tuple[str, ...] = ()
+    differentiable: ClassVar[tuple[str, ...]] = ()
     backward_reads_inputs = True
     has_peers = True
 

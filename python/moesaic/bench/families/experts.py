@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+import moesaic
+
+from ..agreement import Mismatch, require_close_rows
 from ..case import Case
-from ..workload import Backward, Function, Inputs, Outputs, Workload, bytes_in, map_tensors
+from ..workload import Backward, Function, Inputs, Outputs, Workload, bytes_in
 
 _DTYPE_NAMES = {torch.bfloat16: "", torch.float16: " fp16", torch.float32: " fp32"}
 
@@ -103,7 +107,7 @@ class Experts(Workload):
     skewed: bool = False
     op = "experts"
     checks_whole_rows = True
-    differentiable = ("x", "weights", "gate_up", "down")
+    differentiable: ClassVar[tuple[str, ...]] = ("x", "weights", "gate_up", "down")
 
     @property
     def shape(self) -> str:
@@ -115,11 +119,17 @@ class Experts(Workload):
 
     def input_sets(self, count: int) -> list[Inputs]:
         """The weights are drawn once and copied, which is much quicker."""
-        parameters = {
+        drawn = self._parameters()
+        return [self._tokens() | {name: self._copy(drawn[name]) for name in drawn} for _ in range(count)]
+
+    def _copy(self, weight: Any) -> Any:
+        return weight.clone()
+
+    def _parameters(self) -> Inputs:
+        return {
             "gate_up": _weight(self.experts, 2 * self.intermediate, self.hidden, dtype=self.dtype),
             "down": _weight(self.experts, self.hidden, self.intermediate, dtype=self.dtype),
         }
-        return [self._tokens() | map_tensors(Tensor.clone, parameters) for _ in range(count)]
 
     def pytorch(self) -> Function | None:
         return _experts_by_grouped_mm
@@ -142,6 +152,68 @@ def _experts_by_grouped_mm(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Ten
     gate, up = _grouped_mm(x[order // ids.shape[-1]], gate_up, offsets).chunk(2, dim=-1)
     rows = _grouped_mm(functional.silu(gate) * up, down, offsets)[order.argsort()]
     return (rows.view(*ids.shape, -1) * weights[..., None]).sum(-2).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class QuantizeWeight(Workload):
+    outputs: int
+    hidden: int
+    op = "quantize_weight"
+
+    @property
+    def shape(self) -> str:
+        return f"{self.outputs}x{self.hidden}"
+
+    def inputs(self) -> Inputs:
+        return {"weight": _weight(self.outputs, self.hidden, dtype=torch.bfloat16)}
+
+    def check(self, inputs: Inputs, outputs: Outputs) -> None:
+        for name, got, want in zip(("codes", "scales"), outputs, self.reference()(**inputs), strict=False):
+            if not torch.equal(got.float(), want.float()):
+                raise Mismatch(f"the {name} are not the reference's")
+
+
+@dataclass(frozen=True)
+class Fp8Linear(Linear):
+    """On the CPU, PyTorch has no product of block-scaled weights. Compare it with the bf16 case."""
+
+    has_peers = False
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape} fp8"
+
+    def inputs(self) -> Inputs:
+        inputs = super().inputs()
+        return inputs | {"weight": moesaic.quantize_weight(inputs["weight"])}
+
+    def pytorch(self) -> Function | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Fp8Experts(Experts):
+    """As `Fp8Linear`. The weights are frozen, as they are under LoRA."""
+
+    has_peers = False
+    differentiable = ("x", "weights")
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape} fp8"
+
+    def _parameters(self) -> Inputs:
+        return {name: moesaic.quantize_weight(weight) for name, weight in super()._parameters().items()}
+
+    def _copy(self, weight: Any) -> Any:
+        return moesaic.QuantizedWeight(weight.codes.clone(), weight.scales.clone())
+
+    def pytorch(self) -> Function | None:
+        return None
+
+    def check(self, inputs: Inputs, outputs: Outputs) -> None:
+        """The activation's codes depend on roundings to bf16, which float64 would skip."""
+        require_close_rows(outputs, [self.reference()(**inputs).double()], self.tolerance)
 
 
 @dataclass(frozen=True)
@@ -175,7 +247,12 @@ def cpu_cases() -> Iterator[Case]:
     yield Case(Experts(512, skewed=True))
     yield Case(Backward(Experts(512), with_forward=True))
     for tokens in (1, 8, 512):
+        yield Case(Fp8Experts(tokens))
+    yield Case(Backward(Fp8Experts(512), with_forward=True))
+    yield Case(QuantizeWeight(4096, 2048))
+    for tokens in (1, 8, 512):
         yield Case(Linear(tokens, 4096, 2048), quick=tokens == 8)
+        yield Case(Fp8Linear(tokens, 4096, 2048))
     for tokens in (1, 512):
         yield Case(Linear(tokens, 4096, 2048, torch.float32))
     yield Case(Linear(512, 128, 2048))
