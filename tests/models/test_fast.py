@@ -33,7 +33,6 @@ from tiny_models import (
     pair,
 )
 from torch._subclasses import FakeTensorMode
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.loss import loss_utils
 
 import moesaic
@@ -210,13 +209,6 @@ def test_a_hook_on_the_activation_takes_effect(way):
     for model in (plain, patched):
         model.get_submodule(EXPERTS).act_fn.register_forward_hook(lambda _, args, output: 2 * output)
     assert_same_step(plain, patched, batch())
-
-
-def test_fp8_experts_are_skipped():
-    model = build("qwen3_moe", hidden_size=128, moe_intermediate_size=128)
-    replace_with_fp8_linear(model, ["lm_head"], quantization_config=transformers.FineGrainedFP8Config())
-    report = moesaic.patch(model, "fast")
-    assert "experts" not in report.swapped and report.reasons[EXPERTS] == "its weights are quantized"
 
 
 class Packed(torch.Tensor):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moesaic import _ops
 
+from . import _fp8
 from ._replacement import CannotSwap, Forward, Module, Random, Replacement, StandIn, refused
 
 KIND = "experts"
@@ -27,9 +28,9 @@ _NO_INTERFACE = "it does not use transformers' experts interface"
 _TRIAL_EXPERTS, _TRIAL_HIDDEN, _TRIAL_INTERMEDIATE = 4, 8, 6
 
 
-def _weight(experts: Module, name: str) -> Tensor:
-    """A projection as [E, N, K]."""
-    weight: Tensor = getattr(experts, name)
+def _weight(experts: Module, name: str) -> Any:
+    """A projection as [E, N, K]. FP8 experts are never transposed."""
+    weight = _fp8.weight_of(experts, name)
     return weight.mT if experts.is_transposed else weight
 
 
@@ -96,8 +97,11 @@ class _Experts:
             return _ops.swiglu(rows, limit=self._limit(experts))
         return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
 
-    def trial(self, forward: Forward, experts: Module, random: Random) -> dict[str, Tensor]:
+    def _check(self, experts: Module) -> None:
         _check_supported(experts)
+
+    def trial(self, forward: Forward, experts: Module, random: Random) -> dict[str, Tensor]:
+        self._check(experts)
         # No trial can rule out a clamp at some large value, so a model's own activation must be listed.
         if self.is_swiglu and not (_has_plain_products(experts) if self.limit else is_plain_swiglu(experts)):
             raise CannotSwap("it is not a plain SwiGLU")
@@ -110,6 +114,20 @@ class _Experts:
 
     def replacement(self, **inlined: Any) -> Replacement:
         return Replacement(KIND, self.forward, self.trial, is_special_case=self.is_swiglu, **inlined)
+
+
+class _FP8Experts(_Experts):
+    """transformers puts this one class in the place of any model's experts."""
+
+    def _check(self, experts: Module) -> None:
+        check_fp8_scheme(experts)
+        other_gates = ("swiglu_alpha", "gate_softcap", "limit_after_act")
+        if self.is_swiglu and any(getattr(experts, name, None) for name in other_gates):
+            raise CannotSwap("it is not a plain SwiGLU")
+
+
+def check_fp8_scheme(experts: Module) -> None:
+    _fp8.check_scheme(experts, "gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
 
 
 def _has_norm(experts: Module) -> bool:
@@ -164,6 +182,7 @@ def _trial_experts(experts: Module, random: Random) -> StandIn:
         weight = 0.5 * random(_TRIAL_EXPERTS, outputs, inputs)
         tensors[name] = weight.mT if experts.is_transposed else weight
         tensors[f"{name}_bias"] = random(_TRIAL_EXPERTS, outputs)
+        tensors[f"{name}_scale_inv"] = torch.ones(_TRIAL_EXPERTS)  # FP8 experts index them, even if unused.
     stand_in = StandIn(
         experts,
         config=StandIn(experts.config, _experts_implementation="eager"),
@@ -182,5 +201,9 @@ SWIGLU = _Experts(is_swiglu=True).replacement(**_GATE_AND_ACTIVATION)
 COMPOSED = _Experts(is_swiglu=False).replacement()
 DEEPSEEK_V4 = (_Experts(is_swiglu=True, limit="limit").replacement(**_GATE_AND_ACTIVATION), COMPOSED)
 GLM5 = (_Experts(is_swiglu=True, limit="swiglu_limit").replacement(**_GATE), COMPOSED)
+FP8_SWIGLU = _FP8Experts(is_swiglu=True, limit="limit").replacement(
+    inlined_methods=("_apply_gate", "linear"), inlined_children=("act_fn",)
+)
+FP8_COMPOSED = _FP8Experts(is_swiglu=False).replacement(inlined_methods=("linear",))
 QUANTIZED = refused(KIND, _QUANTIZED)
 WITHOUT_INTERFACE = refused(KIND, _NO_INTERFACE)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ._experts import COMPOSED, SWIGLU, is_plain_swiglu
+from ._experts import COMPOSED, SWIGLU, check_fp8_scheme, is_plain_swiglu
 from ._models import check_version
-from ._replacement import Module, StandIn
+from ._replacement import CannotSwap, Module, StandIn
 from ._swap import swap_of
 from ._wrappers import is_intercepted
 
@@ -13,10 +13,12 @@ _NAME = "moesaic"
 
 def register() -> None:
     """Adds `experts_implementation="moesaic"` to transformers. Only models that ask for it change."""
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
     check_version()
     ExpertsInterface.register(_NAME, _experts_forward)
+    FP8ExpertsInterface.register(_NAME, _fp8_experts_forward)
 
 
 def _experts_forward(experts: Module, *args: Any, **kwargs: Any) -> Any:
@@ -26,6 +28,14 @@ def _experts_forward(experts: Module, *args: Any, **kwargs: Any) -> Any:
         return swap.replacement.forward(experts, *args, **kwargs)
     is_fused = swap is None and is_plain_swiglu(experts) and not is_intercepted(experts.act_fn)
     return (SWIGLU if is_fused else COMPOSED).forward(experts, *args, **kwargs)
+
+
+def _fp8_experts_forward(experts: Module, *args: Any, **kwargs: Any) -> Any:
+    try:
+        check_fp8_scheme(experts)
+    except CannotSwap as reason:
+        raise ValueError(f"experts_implementation {_NAME!r} cannot run this module: {reason}") from None
+    return _experts_forward(experts, *args, **kwargs)
 
 
 def select(experts: Module) -> None:

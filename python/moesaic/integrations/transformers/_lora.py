@@ -51,6 +51,11 @@ def _takes_adapters(experts: Module) -> bool:
 def _factors(wrapper: Module, adapter: str) -> tuple[Tensor, Tensor, float]:
     """PEFT stores A as [E * r, K], and B as [N, r * E]."""
     a, b, experts = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
+    if a.element_size() == 1:
+        raise ValueError(
+            f"PEFT has rounded the LoRA adapter {adapter!r} to the FP8 of its experts; "
+            "add it with peft.get_peft_model or peft.PeftModel, and leave autocast_adapter_dtype on"
+        )
     return (
         a.unflatten(0, (experts, -1)),
         b.unflatten(1, (-1, experts)).permute(2, 0, 1),

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _balance_loss as losses
 from . import _experts as experts
-from . import _hyper_connections, _lora, _norms
+from . import _fp8, _hyper_connections, _lora, _norms
 from . import _routers as routers
 from . import _special_routers as special
 from ._replacement import Replacement, refused
@@ -190,6 +190,10 @@ def _unlisted(cls: type) -> Sequence[Replacement]:
         return [_lora.WRAPPER]
     for base in cls.__mro__:
         file, name = base.__module__, base.__name__
+        if file == _fp8.FILE and name == "FP8Experts":
+            return [experts.FP8_SWIGLU, experts.FP8_COMPOSED]
+        if file == _fp8.FILE and name in _fp8.LINEAR_LAYERS:
+            return [_fp8.LINEAR_LAYERS[name]]
         if file.startswith("transformers.integrations.") and name.endswith("Experts"):
             return [experts.QUANTIZED]
         if not file.startswith("transformers.models."):
