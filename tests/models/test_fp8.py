@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from exact_models import prompts, training_log_probs
 from safetensors.torch import load_file, save_file
 from support.calls import cotangent, cpu_only
 from support.compare import assert_same_bits
@@ -84,6 +85,21 @@ def test_a_checkpoint_loads_and_computes_what_its_dequantized_form_does(checkpoi
         assert_within_fp8_rounding(*(each.get_submodule(name)(*given) for each in (model, plain)))
     inputs = batch()
     torch.testing.assert_close(model(**inputs).loss, plain(**inputs).loss, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "autocast"])
+def test_exact_mode_samples_and_trains_with_equal_bits(checkpoint, dtype):
+    model = load(checkpoint, dtype=dtype)
+    moesaic.patch(model, "exact")
+    for each in (lambda: model, lambda: with_lora(model, **LORA)):
+        policy = each()
+        with torch.autocast("cpu", enabled=dtype == torch.float32):
+            result = moesaic.rl.rollout(policy, *prompts(), max_new_tokens=6, top_p=0.9)
+            trained = training_log_probs(policy, result, top_p=0.9)
+        assert_same_bits(trained, result.log_probs)
+    trained.sum().backward()
+    assert all(each.any() for each in gradients(policy).values()) and gradients(policy)
+    assert model.get_submodule(EXPERTS).get_base_layer().down_proj.dtype == torch.float8_e4m3fn
 
 
 def test_lora_has_the_results_and_gradients_of_peft_on_the_dequantized_experts(checkpoint):

@@ -162,6 +162,8 @@ def _make_exact(model: Module, training: bool) -> Module:
     language_model = exact_language_model(
         model.train(training)
     )  # Dropout is refused now, not in the first step.
+    if language_model.lm_head.weight.element_size() == 1:
+        raise ValueError("moesaic's GRPOTrainer cannot score with an FP8 lm_head")
     _scoring.install(language_model)
     return language_model
 

@@ -63,7 +63,9 @@ def _role(cls: type) -> str | None:
 
 def exact_replacements_for(cls: type) -> Sequence[Replacement]:
     if general := replacements_for(cls):
-        return [_OTHER_EXPERTS if each is _experts.COMPOSED else each for each in general]
+        return [
+            _OTHER_EXPERTS if each in (_experts.COMPOSED, _experts.FP8_COMPOSED) else each for each in general
+        ]
     if issubclass(cls, nn.Linear):
         return [_dense.LINEAR]
     if getattr(_known_class(cls), "__name__", None) == "Qwen2MoeSparseMoeBlock":

@@ -16,11 +16,11 @@ from ._swap import CARRIER, Swap, carrier_swap, swap_of
 from ._wrappers import is_parallelized, reaches_class_forward
 
 _ROUTING_KINDS = {"router", "balance loss", "hyper-connection", "stream mixing"}
-_FAST_KINDS = _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND}
+_FAST_KINDS = _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND, "linear"}
 _KINDS = {
     "routing": _ROUTING_KINDS,
     "fast": _FAST_KINDS,
-    "exact": _FAST_KINDS | {"linear", "activation", "attention", CARRIER},
+    "exact": _FAST_KINDS | {"activation", "attention", CARRIER},
 }
 
 

@@ -69,7 +69,8 @@ def ensure_exact(model: Module) -> None:
     if added := _exact.check_call(model):
         # They share an existing swap, so that the report that made it also undoes them.
         swaps = filter(None, map(swap_of, model.modules()))
-        swap = next(each for each in swaps if each.replacement is _dense.LINEAR)
+        shared = next((each for each in swaps if each.replacement is _dense.LINEAR), None)
+        swap = shared or checked_swap(added[0], nn.Linear, is_exact=True)
         for module in added:
             install(module, swap, class_for(module))
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ._fp8 import is_rewrapped
 from ._replacement import Forward, Module, Replacement
 from ._wrappers import is_intercepted
 
@@ -35,7 +36,7 @@ class Swap:
     def holds(self, module: Module) -> bool:
         """False while someone has replaced or hooked code that the replacement would bypass."""
         for owner, name, function in self.functions:
-            if getattr(owner, name) is not function:
+            if (now := getattr(owner, name)) is not function and not is_rewrapped(now, function):
                 return False
         for name, forward in self.children:
             child = module._modules[name]
