@@ -330,12 +330,7 @@ def test_codes_are_read_in_place_and_backward_keeps_only_the_first_product(devic
     arguments["x"].requires_grad_()
     kept = saved_for_backward(lambda: moesaic.experts(**arguments))
     assert [each.shape for each in kept if not any(each is given for given in inputs)] == [(4, 1024)]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # Each thread has scratch memory of its own.
-    try:
-        largest = largest_allocation(device, lambda: moesaic.experts(**arguments).sum().backward())
-    finally:
-        torch.set_num_threads(threads)
+    largest = largest_allocation(device, lambda: moesaic.experts(**arguments).sum().backward())
     assert largest < arguments["down"].codes.nbytes / 2
 
 

@@ -29,9 +29,14 @@ def peak_allocated(device, call):
 
 
 def _allocations(call):
-    """Bytes on the CPU, in order, and negative when freed."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
+    """Bytes on the CPU, in order, and negative when freed. On one thread, since each has its own scratch."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            call()
+    finally:
+        torch.set_num_threads(threads)
     # The raw events, because an op's own figure is net of what it freed.
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return [event.nbytes() for event in events]
