@@ -1,5 +1,7 @@
 """`rl.rollout` and `rl.first_difference`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -204,6 +206,18 @@ def test_first_difference_names_a_planted_one(name):
 
     model.get_submodule(name).register_forward_hook(depend_on_the_batch)
     assert rl.first_difference(model, torch.randint(VOCABULARY, (2, 6))) == name
+
+
+def test_first_difference_does_not_compare_rows_that_are_sorted_by_expert():
+    model = build("mixtral", hidden_size=48, intermediate_size=32)
+    model.set_experts_implementation("grouped_mm")
+    moesaic.patch(model, "exact")
+    experts = model.model.layers[0].mlp.experts
+    moesaic.unpatch(experts)
+    # Nothing else can differ, and the check would refuse these experts.
+    with mock.patch("moesaic.integrations.transformers._exact.check_call", return_value=[]):
+        found = rl.first_difference(model, torch.randint(VOCABULARY, (2, 6)))
+    assert found in (None, "model.layers.0.mlp.experts")
 
 
 def test_first_difference_takes_any_model():

@@ -55,15 +55,19 @@ def _recording(model: nn.Module) -> Iterator[Outputs]:
         if (swap := swap_of(module))
         for child in swap.replacement.inlined_children
     }
+    # These get their rows in the order of the experts, and not of the tokens.
+    in_experts = {
+        child for module in model.modules() if hasattr(module, "has_gate") for child in module.children()
+    }
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if module not in inlined:
+            if module not in inlined and module not in in_experts:
                 hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
         yield outputs
 
 
 def _differs(whole: list[list[Tensor]], step: list[list[Tensor]], position: int, length: int) -> bool:
-    """A module that is called once for each expert has no order of tokens. Its parent is compared instead."""
+    """A module that is called several times is left to the comparison of its parent."""
     if len(whole) != 1 or len(step) != 1:
         return False
     pairs = (_token_of(*pair, position, length) for pair in zip(whole[0], step[0], strict=False))
