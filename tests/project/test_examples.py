@@ -2,11 +2,13 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +49,69 @@ def test_train_tiny_moe(device, tmp_path):
     assert ours < 3.5 and ours == pytest.approx(plain, rel=0.01)
     assert numbers("in FP8", output) == pytest.approx([ours, plain], rel=0.01)
     assert (tmp_path / "loss.png").exists()
+
+
+FINETUNE = ROOT / "examples/finetune_moe.py"
+
+
+@pytest.fixture
+def finetune_options(tmp_path):
+    """A tiny Granite, whose experts PEFT does not find by itself, and a text that keeps counting to 30."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    pytest.importorskip("peft")
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.GraniteMoeConfig(vocab_size=32, initializer_range=0.1, **sizes)
+    transformers.GraniteMoeForCausalLM(config).save_pretrained(tmp_path / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    # 32 of its 36 windows are trained on, so no batch is short.
+    (tmp_path / "text").write_text(" ".join(str(1 + i % 30) for i in range(36 * 16)))
+    steps = ("--steps", 10, "--length", 16, "--learning-rate", 0.01)
+    return tmp_path / "text", "--model", tmp_path / "model", *steps
+
+
+def finetune_here(monkeypatch, *arguments):
+    """In this process, which saves importing transformers again."""
+    monkeypatch.setattr(sys, "argv", [str(each) for each in (FINETUNE, *arguments)])
+    runpy.run_path(str(FINETUNE), run_name="__main__")
+
+
+def test_finetune_moe_learns_the_same_unpatched_patched_and_sharded(
+    finetune_options, tmp_path, monkeypatch, capsys
+):
+    import peft
+    import transformers
+
+    outputs = {}
+    for name, extra in (("unpatched", ["--unpatched"]), ("patched", [])):
+        finetune_here(monkeypatch, *finetune_options, "--batch", 4, "--output", tmp_path / name, *extra)
+        outputs[name] = capsys.readouterr().out
+    sharded = ("--batch", 2, "--checkpointing", "--output", tmp_path / "sharded")
+    outputs["sharded"] = torchrun(2, FINETUNE, *finetune_options, *sharded)
+
+    held_out = torch.tensor([1 + i % 30 for i in range(32 * 16, 36 * 16)]).view(4, 16)
+    expected = numbers("(?:before|after)", outputs["unpatched"])
+    assert expected[1] < expected[0] - 0.3
+    for name, output in outputs.items():
+        assert ("experts x 2" in output) == (name != "unpatched")
+        assert numbers("(?:before|after)", output) == pytest.approx(expected, abs=1e-3)
+        assert (tmp_path / name / "loss.png").read_bytes().startswith(b"\x89PNG")
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+        tuned = peft.PeftModel.from_pretrained(base, tmp_path / name)
+        assert tuned(held_out, labels=held_out).loss.item() == pytest.approx(expected[1], abs=1e-3)
+        trained = [key for key, value in tuned.named_parameters() if "lora_B" in key and value.any()]
+        assert sum("experts" in key for key in trained) == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--length", 400], "has 576 tokens"), (["--steps", 0], "--steps must be 1 or more")],
+)
+def test_finetune_moe_names_bad_input(arguments, message, finetune_options, monkeypatch, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        finetune_here(monkeypatch, *finetune_options, *arguments)
+    assert message in capsys.readouterr().err
 
 
 def test_vocab_parallel_rl():
