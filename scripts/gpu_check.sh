@@ -37,7 +37,7 @@ OMP_NUM_THREADS=2 step tests -m pytest -q -k cuda "${workers[@]}"
 MOESAIC_CUDA_KERNELS=portable OMP_NUM_THREADS=2 step portable -m pytest -q -k cuda -m 'not slow and not large' \
   "${workers[@]}" tests/ops tests/promises
 step bench -m moesaic bench --device cuda --json "$results/bench.json" "${@:3}"
-has transformers && step patched_layers scripts/time_patched_layers.py
+has transformers && step model -m moesaic bench model --device cuda --json "$results/model.json"
 
 if ((${#failed[@]})); then
   echo "failed: ${failed[*]}"

@@ -17,6 +17,7 @@ import moesaic
 from . import _native
 from .bench import catalog, cliffs, files, report, runner, sweep
 from .bench.case import Case
+from .bench.model import command as model_command
 from .bench.results import Run
 
 
@@ -33,15 +34,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(argv: Sequence[str] | None) -> int:
-    parser = _parser()
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # argparse cannot give `bench` both a list of operations and a subcommand.
+    parser, words = (_model_parser(), words[2:]) if words[:2] == ["bench", "model"] else (_parser(), words)
+    arguments = parser.parse_args(words)
     try:
-        return _info() if arguments.command == "info" else _bench(arguments)
+        if arguments.command == "info":
+            return _info()
+        return _bench(arguments) if arguments.command == "bench" else _bench_model(arguments)
     except ValueError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 
 
 def _bench(arguments: argparse.Namespace) -> int:
+    if "model" in arguments.ops:
+        raise ValueError("OP: 'model' has options of its own, and must come first: moesaic bench model")
     device = _device(arguments.device)
     if arguments.sweep and arguments.match:
         raise ValueError(
@@ -69,6 +76,17 @@ def _bench(arguments: argparse.Namespace) -> int:
     return 1 if any(result.error for result in run.results) else 0
 
 
+def _bench_model(arguments: argparse.Namespace) -> int:
+    def save(content: bytes) -> None:
+        if arguments.json:
+            with _writing("--json", arguments.json):
+                files.write(arguments.json, content)
+
+    device = _device(arguments.device)
+    _check_outputs(arguments)
+    return model_command.run(arguments, device, save)
+
+
 def _save(run: Run, path: Path | None) -> None:
     if path:
         with _writing("--json", path):
@@ -83,13 +101,13 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         help="check and time the operations",
         description="Checks each case against the reference, then times it. A wrong result exits with 1.",
+        epilog="`moesaic bench model` times a whole transformers model instead.",
     )
     bench.add_argument("ops", nargs="*", metavar="OP", help=f"any of: {', '.join(catalog.names())}")
     bench.add_argument("--quick", action="store_true", help="only a few cases of each family")
     bench.add_argument(
         "--sweep", action="store_true", help="vary sizes, dtypes and options, and list the cliffs"
     )
-    bench.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where it works)")
     bench.add_argument(
         "--match", action="append", default=[], metavar="TEXT", help="only labels with TEXT; may be repeated"
     )
@@ -101,8 +119,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--no-peers", action="store_true", help="leave out other libraries' kernels")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the comparison as a .png or .svg")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure to FILE")
+    _add_common_options(bench)
     return parser
+
+
+def _model_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="moesaic bench model",
+        description="Times a training step and a decoding step of transformers models, patched and not.",
+    )
+    parser.set_defaults(command="bench model", plot=None)
+    model_command.add_options(parser)
+    _add_common_options(parser)
+    return parser
+
+
+def _add_common_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where it works)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure to FILE")
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -60,12 +60,10 @@ class Run:
     @classmethod
     def start(cls, device: torch.device, with_peers: bool) -> "Run":
         timing.enter_device(device)
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _describe_cpu()
-        software = f"moesaic {moesaic.__version__}, PyTorch {torch.__version__}"
         peers = {
             peer.name: peer.version() for peer in PEERS if with_peers and peer.device_type == device.type
         }
-        return cls(hardware, software, timing.copy_bytes_per_us(device), peers)
+        return cls(describe_hardware(device), describe_software(), timing.copy_bytes_per_us(device), peers)
 
     @classmethod
     def load(cls, path: Path) -> "Run":
@@ -79,7 +77,13 @@ class Run:
         return result.moved_bytes / self.copy_bytes_per_us
 
 
-def _describe_cpu() -> str:
+def describe_software() -> str:
+    return f"moesaic {moesaic.__version__}, PyTorch {torch.__version__}"
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

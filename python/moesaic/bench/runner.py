@@ -67,9 +67,9 @@ def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[st
                     result.forms[full_name] = us
                     result.contenders[name] = min(us, result.contenders.get(name, us))
             except Exception as error:
-                result.contender_errors[full_name] = _summarize(error)
+                result.contender_errors[full_name] = summarize(error)
     except Exception as error:
-        result.error = _summarize(error)
+        result.error = summarize(error)
     return result, _device_works(device)
 
 
@@ -138,7 +138,8 @@ def _device_works(device: torch.device) -> bool:
     return True
 
 
-def _summarize(error: Exception) -> str:
+def summarize(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)  # torch.compile's own first line names no cause
     kind = "wrong result" if isinstance(error, Mismatch) else type(error).__name__
     first_line = str(error).strip().partition("\n")[0]
     return f"{kind}: {first_line}"[:_ERROR_LENGTH]

@@ -47,10 +47,7 @@ class Peer:
     device_type: str = "cuda"
 
     def version(self) -> str | None:
-        try:
-            return importlib.metadata.version(self.distribution)
-        except importlib.metadata.PackageNotFoundError:
-            return None
+        return installed_version(self.distribution)
 
     def forms_of(self, workload: Workload) -> Iterator[Form]:
         if not workload.has_peers:
@@ -59,6 +56,13 @@ class Peer:
             yield from (form for form in self.forms if form.op == workload.op)
         elif workload.op in self.differentiable:
             yield Form(workload.op, partial(_bind_backward, workload, self.differentiable[workload.op]))
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _bind_backward(workload: Backward, function: Function, **inputs: Any) -> Call:
