@@ -37,7 +37,8 @@ OMP_NUM_THREADS=2 step tests -m pytest -q -k cuda "${workers[@]}"
 MOESAIC_CUDA_KERNELS=portable OMP_NUM_THREADS=2 step portable -m pytest -q -k cuda -m 'not slow and not large' \
   "${workers[@]}" tests/ops tests/promises
 step bench -m moesaic bench --device cuda --json "$results/bench.json" "${@:3}"
-has transformers && step model -m moesaic bench model --device cuda --json "$results/model.json"
+has transformers && step model -m moesaic bench model --device cuda --shape qwen3-30b deepseek-v4 \
+  --json "$results/model.json"
 
 if ((${#failed[@]})); then
   echo "failed: ${failed[*]}"

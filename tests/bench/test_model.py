@@ -1,6 +1,7 @@
 """`moesaic bench model`."""
 
 import dataclasses
+import functools
 import json
 import time
 
@@ -13,7 +14,7 @@ from moesaic._cli import main
 from moesaic.bench.model import runner, shapes, steps, variants
 from moesaic.bench.model.runner import Job
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
 SIZES = shapes.Sizes(1, 8, 64, "bfloat16", train=(2, 16), decode=(1, 2), prompt=4, new_tokens=12)
@@ -83,6 +84,16 @@ def test_a_compiled_variant_compiles(kind, narrow, monkeypatch):
 
     monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", refuse)
     assert "reached the compiler" in measure("qwen3-30b", "fast-compiled", kinds=[kind])[0].error
+
+
+def test_the_compiled_baseline_is_one_graph_or_not_available(narrow, monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    )
+    job = Job("qwen3-30b", dataclasses.replace(SIZES, dtype="float32"), ["training"], torch.device("cpu"))
+    [result] = runner.measure(job, "compiled")
+    assert not result.error
+    assert result.figures or transformers.__version__.startswith("5.17.")
 
 
 def test_a_decoding_step_leaves_out_the_prompt(narrow, monkeypatch):

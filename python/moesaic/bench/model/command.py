@@ -20,7 +20,7 @@ from .variants import VARIANTS
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--shape", nargs="+", choices=SHAPES, default=list(SHAPES), help="the models (default: all)")
+    add("--shape", nargs="+", choices=SHAPES, default=["qwen3-30b"], help="(default: qwen3-30b)")
     add("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="(default: all)")
     add("--step", nargs="+", choices=STEPS, default=STEPS, help="(default: both)")
     add = parser.add_argument_group(

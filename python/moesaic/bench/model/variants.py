@@ -44,6 +44,13 @@ def _apply_liger(model: Model) -> None:
     importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=model)
 
 
+def _compile_unpatched(model: Model) -> Model:
+    """Compiled fp32 experts take a fallback, whose backward pass transformers 5.17 has not made traceable."""
+    if model.dtype == torch.float32 and not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+        raise NotAvailable("this transformers cannot compile the backward pass of fp32 experts")
+    return torch.compile(model)
+
+
 def _generate(model: Model, prompts: Tensor, new_tokens: int, **options: Any) -> object:
     """Without `top_k=0`, `generate` would add a top-k of 50."""
     sampling = {"do_sample": True, "top_p": TOP_P, "top_k": 0, "max_new_tokens": new_tokens}
@@ -73,7 +80,7 @@ class Variant:
 BASELINE = "unpatched"
 VARIANTS = {
     BASELINE: Variant(),
-    "compiled": Variant(trainer=torch.compile, decoder=_generate_compiled),
+    "compiled": Variant(trainer=_compile_unpatched, decoder=_generate_compiled),
     "liger": Variant(_apply_liger),
     "routing": Variant(_patch("routing")),
     "fast": Variant(_patch("fast")),
