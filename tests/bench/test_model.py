@@ -75,6 +75,12 @@ def test_each_variant_runs_what_it_names(shape, device, narrow, monkeypatch):
         assert seen == expected
 
 
+@cpu_only
+def test_exact_mode_decodes_by_rollout(device, narrow, monkeypatch):
+    monkeypatch.delattr(transformers.GenerationMixin, "generate")
+    assert all(each.figures for each in measure("qwen3-30b", "exact"))
+
+
 @pytest.mark.parametrize("kind", steps.STEPS)
 def test_a_compiled_variant_compiles(kind, narrow, monkeypatch):
     """`generate` silently stays eager if it dislikes the device or the cache."""

@@ -68,6 +68,10 @@ def _generate_compiled(model: Model, prompts: Tensor, new_tokens: int) -> object
     return _generate(model, prompts, new_tokens, cache_implementation="static", compile_config=config)
 
 
+def _rollout(model: Model, prompts: Tensor, new_tokens: int) -> object:
+    return moesaic.rl.rollout(model, prompts, max_new_tokens=new_tokens, eos_token_id=[], top_p=TOP_P)
+
+
 @dataclass(frozen=True)
 class Variant:
     change: Callable[[Model], object] = _as_it_is
@@ -80,9 +84,11 @@ class Variant:
 BASELINE = "unpatched"
 VARIANTS = {
     BASELINE: Variant(),
+    "eager-experts": Variant(lambda model: model.set_experts_implementation("eager")),
     "compiled": Variant(trainer=_compile_unpatched, decoder=_generate_compiled),
     "liger": Variant(_apply_liger),
     "routing": Variant(_patch("routing")),
     "fast": Variant(_patch("fast")),
     "fast-compiled": Variant(_patch("fast"), trainer=torch.compile, decoder=_generate_compiled),
+    "exact": Variant(_patch("exact"), decoder=_rollout),
 }
