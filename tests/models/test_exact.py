@@ -1,6 +1,7 @@
 """`patch(mode="exact")`: a token's logits have the same bits however it is run, or the call raises."""
 
 import copy
+import functools
 import io
 
 import peft
@@ -175,7 +176,7 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
         (lambda: build("mixtral", hidden_act="gelu"), "experts: it is not a plain SwiGLU"),
         (lambda: with_lora(build("llama"), target_modules=["q_proj"], use_dora=True), "DoRA"),
         (lambda: with_lora(build("llama"), target_modules=["embed_tokens"]), "embed_tokens"),
-        (lambda: peft.get_peft_model(build("llama"), peft.IA3Config()), "not known to be batch invariant"),
+        (lambda: peft.get_peft_model(build("llama"), peft.IA3Config()), "only LoRA"),
     ],
     ids=["architecture", "rope", "mlp", "experts", "dora", "embedding", "ia3"],
 )
@@ -210,9 +211,12 @@ def test_randomness_raises_in_training_only(make, cause):
         ({"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, "custom attention mask"),
         ({"attention_mask": torch.full((1, 1, 4, 4), -1.0).triu(1)}, "custom attention mask"),
         ({"attention_mask": torch.ones(1, 3)}, "must cover all 4 tokens"),
+        ({"position_ids": torch.tensor([[1, 2, 1, 2]])}, "must rise by 1 or restart at 0"),
+        ({"position_ids": torch.tensor([[0, 1, 5, 6]])}, "must rise by 1 or restart at 0"),
+        ({"position_ids": torch.tensor([[-2, -1, 0, 1]])}, "must not be negative"),
         ({"is_causal": False}, "not causal"),
     ],
-    ids=["hole", "bidirectional", "bias", "short", "is_causal"],
+    ids=["hole", "bidirectional", "bias", "short", "restart", "jump", "negative", "is_causal"],
 )
 def test_a_call_names_the_cause(arguments, cause):
     with pytest.raises(ValueError, match=cause):
@@ -226,6 +230,49 @@ def test_a_sliding_window_raises_once_it_is_exceeded():
     for call in (lambda: model(tokens), lambda: model(tokens[:, 6:], past_key_values=cache)):
         with pytest.raises(ValueError, match="7 tokens exceed its sliding window of 6"):
             call()
+
+
+def test_padding_does_not_count_against_the_window_of_a_rollout():
+    result = moesaic.rl.rollout(
+        exact("mixtral", sliding_window=6),
+        *(functional.pad(each, (8, 0)) for each in prompts((3,))),
+        max_new_tokens=4,
+    )
+    assert result.tokens.shape == (1, 4)
+
+
+@pytest.mark.parametrize("name", ["model", "model.layers.1", "model.layers.1.mlp"])
+def test_a_skipped_module_around_a_router_raises(name):
+    model = build("qwen3_moe")
+    module = model.get_submodule(name)
+
+    class Custom(type(module)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    module.__class__ = Custom
+    with pytest.raises(ValueError, match=f"of {name}: a subclass"):
+        moesaic.patch(model, "exact")
+
+
+def test_a_new_head_is_swapped_under_a_forward_that_was_wrapped_first():
+    model = build("llama")
+    model.forward = functools.partial(model.forward)
+    moesaic.patch(model, "exact")
+    model.lm_head = torch.nn.Linear(60, VOCABULARY)
+    assert_exact(model)
+    moesaic.unpatch(model)
+    assert not model._forward_pre_hooks
+
+
+def test_rope_angles_are_kept_from_onednn(monkeypatch):
+    """Under a matmul precision of "medium", it rounds large products on CPUs that have bf16."""
+    model, cosine, seen = exact("llama"), torch.Tensor.cos, []
+    monkeypatch.setattr(
+        torch.Tensor, "cos", lambda x: seen.append(torch.backends.mkldnn.enabled) or cosine(x)
+    )
+    model(**batch())
+    assert seen == [False] and torch.backends.mkldnn.enabled
 
 
 def test_later_changes_raise(monkeypatch):

@@ -102,6 +102,12 @@ def test_exact_mode_samples_and_trains_with_equal_bits(checkpoint, dtype):
     assert model.get_submodule(EXPERTS).get_base_layer().down_proj.dtype == torch.float8_e4m3fn
 
 
+def test_codes_that_were_cast_raise(checkpoint):
+    model = torch.nn.Module.to(load_patched(checkpoint), torch.bfloat16)
+    with pytest.raises(ValueError, match="FP8 codes of weight have been cast"):
+        model(**batch())
+
+
 def test_lora_has_the_results_and_gradients_of_peft_on_the_dequantized_experts(checkpoint):
     models = with_lora(load_patched(checkpoint), **LORA), with_lora(load_dequantized(checkpoint), **LORA)
     peft.set_peft_model_state_dict(models[0], peft.get_peft_model_state_dict(models[1]))

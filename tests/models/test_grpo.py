@@ -71,7 +71,7 @@ def train_exactly(trainer):
         ("qwen3_moe", {"lora": True, "beta": 0.1, "top_k": 20}),
         ("granitemoe", {"min_p": 0.01, "entropy_coef": 0.1, "mask_truncated_completions": True}),
         ("deepseek_v3", {"top_p": 0.9, "num_iterations": 2, "steps_per_generation": 2, "max_steps": 4}),
-        ("llama", {"bf16": False, "gradient_accumulation_steps": 2, "lora": True}),
+        ("llama", {"bf16": False, "gradient_accumulation_steps": 2, "lora": True, "top_p": None}),
     ],
 )
 def test_the_difference_is_zero(tmp_path, architecture, changes):
@@ -136,6 +136,11 @@ def test_the_reward_rises_and_the_result_loads_unpatched(tmp_path):
 def test_a_setting_that_cannot_be_honoured_raises_at_construction(tmp_path, changes, cause):
     with pytest.raises(ValueError, match=cause):
         make(save(tmp_path), **changes)
+
+
+def test_disable_dropout_covers_attention_and_jitter(tmp_path):
+    folder = save(tmp_path, "mixtral", attention_dropout=0.1, router_jitter_noise=0.1)
+    train_exactly(make(folder, disable_dropout=True))
 
 
 def allow_fsdp_on_the_cpu():

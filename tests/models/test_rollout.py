@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -121,6 +122,13 @@ def test_autocast_casts_each_weight_once():
     with torch.autocast("cpu"):
         assert large_results(size, lambda: sample(model, (1,), eos_token_id=None)) == [torch.bfloat16] * 4
     assert all(weights[name] is each for name, each in model.named_parameters())
+
+
+def test_an_offloaded_model_under_autocast():
+    model = accelerate.cpu_offload(exact("qwen3_moe"), torch.device("cpu"))
+    with torch.autocast("cpu"):
+        result = sample(model)
+        assert_same_bits(training_log_probs(model, result), result.log_probs)
 
 
 def check_ranks(group, device, style):

@@ -30,6 +30,7 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
     """
 
     model: Module
+    args: Any
     max_completion_length: int
 
     def __init__(
@@ -54,11 +55,16 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
             )
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
             raise ValueError("moesaic's GRPOTrainer supports FSDP2, but got FSDP1")
-        self._vocabulary = _make_exact(self.model, training=True).config.vocab_size
+        if self.is_fsdp_enabled and self.tools:
+            raise ValueError(
+                "moesaic's GRPOTrainer cannot honour tools under FSDP2, as the ranks would gather the "
+                "weights a different number of times; use DDP"
+            )
+        self._vocabulary = _make_exact(self.model, True, self.args.disable_dropout).config.vocab_size
         if self.ref_model is not None:
-            _make_exact(self.ref_model, training=False)
+            _make_exact(self.ref_model, False, self.args.disable_dropout)
         self._top_k = self.top_k if self.top_k and self.top_k > 0 else None
-        is_filtered = self._top_k or self.top_p < 1 or self.min_p
+        is_filtered = self._top_k or self.top_p not in (None, 1) or self.min_p
         self._max_kept = min(self._top_k or max_kept, self._vocabulary) if is_filtered else None
         self._sampled_at_step = -1
         self._last_log_probs = torch.empty(0)
@@ -89,9 +95,9 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
         if result.kept is None:
             return tokens, log_probs, None
         can_be_cut = self._top_k is None and result.kept.shape[-1] < self._vocabulary
-        self._log_metric(_CUT_SHARE, can_be_cut * (result.kept[live][:, -1] >= 0).float().mean().item())
+        self._log_metric(_CUT_SHARE, can_be_cut * (result.kept[..., -1][live] >= 0).float().mean().item())
         sets = [
-            [*map(_listed, row[mask], row[mask] >= 0)] for row, mask in zip(result.kept, live, strict=True)
+            [_listed(ids, ids >= 0) for ids in row[mask]] for row, mask in zip(result.kept, live, strict=True)
         ]
         return tokens, log_probs, sets
 
@@ -156,14 +162,19 @@ def _refused_settings(args: Any) -> Iterator[tuple[str, str]]:
         yield "max_completion_length=None", "as rl.rollout needs a limit"
 
 
-def _make_exact(model: Module, training: bool) -> Module:
+def _make_exact(model: Module, training: bool, disable_dropout: bool) -> Module:
+    for module in model.modules() if disable_dropout else ():  # TRL turns off only `nn.Dropout`.
+        for name in vars(module).keys() & {"attention_dropout", "jitter_noise"}:
+            setattr(module, name, 0.0)
     unpatch(model)
-    patch(model, mode="exact")
-    language_model = exact_language_model(
-        model.train(training)
-    )  # Dropout is refused now, not in the first step.
-    if language_model.lm_head.weight.element_size() == 1:
-        raise ValueError("moesaic's GRPOTrainer cannot score with an FP8 lm_head")
+    report = patch(model, mode="exact")
+    try:
+        language_model = exact_language_model(model.train(training))  # Dropout is refused before any step.
+        if language_model.lm_head.weight.element_size() == 1:
+            raise ValueError("moesaic's GRPOTrainer cannot score with an FP8 lm_head")
+    except ValueError:
+        report.undo()
+        raise
     _scoring.install(language_model)
     return language_model
 

@@ -62,8 +62,8 @@ def _cast_weights(module: nn.Module, undo: contextlib.ExitStack) -> None:
     """Does once what autocast would do to these weights on every call."""
     swap = swap_of(module)
     is_product = swap is not None and swap.is_exact and swap.replacement.kind in (_dense.KIND, _experts.KIND)
-    is_fp8 = any(each.element_size() == 1 for each in module.parameters(recurse=False))  # Its scales stay.
-    if is_product and not is_fp8:
+    # FP8 weights keep their fp32 scales, and offloaded ones are not here.
+    if is_product and not any(each.element_size() == 1 or each.is_meta for each in module.parameters(False)):
         undo.callback(module._parameters.update, dict(module._parameters))
         module._parameters.update({name: autocast(each) for name, each in module._parameters.items()})
     # PEFT multiplies the factors of a router's adapter in their own precision.

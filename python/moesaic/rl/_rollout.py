@@ -136,6 +136,7 @@ class _Sampler:
     ) -> None:
         self.generators, self.per_row, self.options, self.pad = generators, per_row, options, pad
         self.steps: list[list[Tensor]] = []
+        self.sets: list[tuple[Tensor, Tensor]] = []
 
     def draw(self, logits: Tensor, rows: Tensor) -> Tensor:
         uniform = [self.generators[row].random() for row in rows.tolist()]
@@ -150,27 +151,29 @@ class _Sampler:
                 f"rollout: the logits of rows {rows[tokens < 0].tolist()} give no distribution at step "
                 f"{len(self.steps)}, as they have a NaN, an infinity or no finite value"
             )
-        step = [
-            (torch.ones_like(tokens), 0),
-            (tokens, self.pad),
-            (log_probs, 0),
-            *((each, -1) for each in kept),
-        ]
+        step = (torch.ones_like(tokens), 0), (tokens, self.pad), (log_probs, 0)
         self.steps.append([_spread(values, rows, len(self.generators), fill) for values, fill in step])
+        # Most sets are far smaller than `max_kept`.
+        self.sets += [(rows, each[:, : int((each >= 0).sum(1).max())].clone()) for each in kept]
         return tokens
+
+    def kept(self) -> Tensor | None:
+        if not self.sets:
+            return None
+        kept = self.sets[0][1].new_full((len(self.generators), len(self.sets), self.options["max_kept"]), -1)
+        kept[..., 0] = self.pad
+        for step, (rows, sets) in enumerate(self.sets):
+            kept[rows, step, : sets.shape[1]] = sets
+        return kept
 
 
 def _assembled(prompts: Tensor, prompt_mask: Tensor, sampler: _Sampler, decoder: _Decoder) -> Rollout:
-    live, tokens, log_probs, *kept = (torch.stack(each, 1) for each in zip(*sampler.steps, strict=True))
-    for sets in kept:
-        sets[..., 0].masked_fill_(live == 0, sampler.pad)
+    live, tokens, log_probs = (torch.stack(each, 1) for each in zip(*sampler.steps, strict=True))
     mask, routing = torch.cat([prompt_mask, live], 1), None
     if decoder.routing:
         routing = functional.pad(torch.cat(decoder.routing, 1), (0, 0, 0, 0, 0, 1), value=-1)
         routing[mask == 0] = -1
-    return Rollout(
-        torch.cat([prompts, tokens], 1), mask, tokens, log_probs, kept[0] if kept else None, routing
-    )
+    return Rollout(torch.cat([prompts, tokens], 1), mask, tokens, log_probs, sampler.kept(), routing)
 
 
 def _spread(values: Tensor, rows: Tensor, batch: int, fill: int) -> Tensor:

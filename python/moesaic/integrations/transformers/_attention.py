@@ -13,11 +13,22 @@ from torch import Tensor
 from moesaic._ops.attention import attention
 
 from ._masks import cache_of, cached_length
-from ._replacement import CannotSwap, Forward, LiveStandIn, Module, Random, Replacement, StandIn, inexact
+from ._replacement import (
+    CannotSwap,
+    Forward,
+    LiveStandIn,
+    Module,
+    Random,
+    Replacement,
+    StandIn,
+    inexact,
+    without_onednn,
+)
 from ._spans import spans_and_positions
 from ._swap import CARRIER
 
 _NAME = "moesaic_exact"
+_FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 
 
 def _backbone(model: Module, *args: Any, **kwargs: Any) -> Any:
@@ -33,8 +44,9 @@ def _backbone(model: Module, *args: Any, **kwargs: Any) -> Any:
     spans, positions = spans_and_positions(
         arguments.get("attention_mask"), arguments.get("position_ids"), slots
     )
-    # A cache drops old keys by their slots, whatever sequence they belong to.
-    _check_window(model.config, past + length if past else int(spans.diff().max()))
+    # A sliding cache drops old keys by their slots, whatever sequence they belong to.
+    drops_keys = past > 0 and any(cache_of(arguments).is_sliding)
+    _check_window(model.config, past + length if drops_keys else int(spans.diff().max()))
     return swap.original(model, **arguments | {"attention_mask": spans[:, None], "position_ids": positions})
 
 
@@ -76,6 +88,19 @@ def _register(forward: Forward, module: Module, random: Random) -> dict[str, Ten
     return {}
 
 
+def _rotary(module: Module, *args: Any, **kwargs: Any) -> Any:
+    """transformers 5.17 finds the angles by a matrix product, which oneDNN rounds only if it is large."""
+    with without_onednn():
+        return module._moesaic_swap.original(module, *args, **kwargs)
+
+
+def _check_rope(forward: Forward, module: Module, random: Random) -> dict[str, Tensor]:
+    if module.rope_type not in _FIXED_ROPE:
+        raise CannotSwap(f"its {module.rope_type} RoPE depends on the length")
+    return {}
+
+
+ROTARY = Replacement(CARRIER, _rotary, _check_rope, libraries=("torch.utils._contextlib",))
 # If Hugging Face's `kernels` is installed, it wraps the `forward` of every attention class.
 ATTENTION = Replacement("attention", _attention_module, _register, libraries=("kernels.",))
 BACKBONE = Replacement(CARRIER, _backbone, lambda *arguments: {})

@@ -1,10 +1,8 @@
 """Decides whether a replacement computes what a module does, by running both."""
 
-import contextlib
 import inspect
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
@@ -14,13 +12,12 @@ from torch import Tensor
 
 from ._exact import exact_replacements_for
 from ._models import known_class, replacements_for
-from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn
+from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn, without_onednn
 from ._swap import SWAP_ATTRIBUTE, Swap
 from ._wrappers import is_stock, reaches_class_forward, without_grad_mode
 
 # Both sides compute in fp32, and differ by about a tenth of this.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-5
-_ONEDNN_LOCK = threading.Lock()
 
 
 def candidates_for(cls: type, is_exact: bool) -> Sequence[Replacement]:
@@ -48,7 +45,7 @@ def checked_swap(module: Module, base: Any, is_exact: bool = False) -> Swap:
 def check_by_trial(module: Module, swap: Swap) -> None:
     """Raises `CannotSwap` unless the swap's original and its replacement agree."""
     # Autocast, grad mode, the default device and dispatch modes belong to a thread. A new one has none.
-    with _without_onednn(), ThreadPoolExecutor(1) as thread:
+    with without_onednn(), ThreadPoolExecutor(1) as thread:
         reason = thread.submit(_find_difference, module, swap).result()
     if reason is not None:
         raise CannotSwap(reason)
@@ -91,18 +88,6 @@ def _stock_child_forward(module: Module, name: str) -> Any:
     if child is None or not (is_stock(type(child).forward) and reaches_class_forward(child)):
         raise CannotSwap(f"the forward of its {name} is not transformers' own")
     return type(child).forward
-
-
-@contextlib.contextmanager
-def _without_onednn() -> Iterator[None]:
-    """Under `set_float32_matmul_precision("medium")`, oneDNN may round the original's products to bf16."""
-    onednn: Any = torch.backends.mkldnn
-    with _ONEDNN_LOCK:
-        was_enabled, onednn.enabled = onednn.enabled, False
-        try:
-            yield
-        finally:
-            onednn.enabled = was_enabled
 
 
 def _find_difference(module: Module, swap: Swap) -> str | None:

@@ -9,7 +9,7 @@ from ._models import replacements_for
 from ._replacement import Module, Replacement, inexact, refused
 from ._replay import is_model_class
 from ._swap import CARRIER, Swap, no_change, swap_of
-from ._wrappers import is_parallelized, is_stock, reaches_class_forward, without_grad_mode
+from ._wrappers import is_parallelized, reaches_class_forward
 
 # Each folder of `transformers.models`, and what its classes' names start with.
 ARCHITECTURES = {
@@ -33,6 +33,7 @@ _UNCHANGED = Replacement(CARRIER, no_change, lambda *arguments: {})
 _ROLES = {
     "Model": _attention.BACKBONE,
     "Attention": _attention.ATTENTION,
+    "RotaryEmbedding": _attention.ROTARY,
     "MLP": _dense.MLP,
     "DecoderLayer": _UNCHANGED,
     "SparseMoeBlock": _UNCHANGED,
@@ -48,7 +49,6 @@ _WRAPPERS = {
     "peft.utils.other.ModulesToSaveWrapper",
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.CheckpointWrapper",
 }
-_FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 
 
 def _known_class(cls: type) -> type | None:
@@ -143,7 +143,9 @@ def _obstacle(module: Module, swap: Swap | None, reason: str | None = None) -> s
         return "it runs under tensor or expert parallelism"
     if not reaches_class_forward(module):
         return "its forward has been replaced or wrapped on the instance"
-    return None if swap is not None else reason or _obstacle_without_swap(module)
+    # A module that was skipped may still have a swap, which only hands `routing` on.
+    is_checked = swap is not None and (swap.is_exact or swap.replacement is _lora.WRAPPER)
+    return None if is_checked else reason or _obstacle_without_swap(module)
 
 
 def _obstacle_without_swap(module: Module) -> str | None:
@@ -157,10 +159,8 @@ def _obstacle_without_swap(module: Module) -> str | None:
         return "patch left this adapter of the experts to PEFT" if is_for_experts else None
     if cls.forward in (nn.Embedding.forward, nn.Identity.forward, nn.Dropout.forward):
         return None
-    if _role(cls) == "RotaryEmbedding" and is_stock(without_grad_mode(cls.forward)):
-        return (
-            None if module.rope_type in _FIXED_ROPE else f"its {module.rope_type} RoPE depends on the length"
-        )
+    if cls.__module__.startswith("peft."):
+        return f"it is PEFT's {cls.__name__}, and only LoRA on linear layers and experts is exact"
     return f"this {cls.__name__} is not known to be batch invariant"
 
 

@@ -40,11 +40,13 @@ def check_scheme(module: Module, *names: str) -> None:
 def weight_of(module: Module, name: str) -> Any:
     """A `QuantizedWeight`, which is frozen although transformers' codes and scales require grad.
 
-    A weight that is not FP8 is returned as it is.
+    A weight without scales, or a trial's, is returned as it is.
     """
     weight = getattr(module, name)
-    if weight.dtype != torch.float8_e4m3fn or not hasattr(module, f"{name}_scale_inv"):
+    if not hasattr(module, f"{name}_scale_inv") or type(module) is StandIn:
         return weight
+    if weight.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"the FP8 codes of {name} have been cast to {weight.dtype}; load the model again")
     if name in module._modules.get("parametrizations", ()):
         raise ValueError(
             f"the FP8 codes of {name} are under a parametrization, which ignores their scales. "

@@ -111,6 +111,9 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
         _interface.select(module)
     for language_model, loss in losses.items():
         language_model.loss_function = loss
+    for language_model in _exact.language_models(model) if mode == "exact" else ():
+        if not getattr(swap_of(language_model), "is_exact", False):
+            _subclass.watch_head(language_model)
     report._swaps.update(swaps.values(), losses.values())
     # `model` may be a wrapper that is dropped before the undo.
     report._roots += map(weakref.ref, [*swaps, *losses])
@@ -139,6 +142,8 @@ def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bo
         if (swap := swap_of(module)) and is_chosen(swap_of(_lora.unwrapped(module)) or swap):
             _subclass.remove(module)
             _interface.deselect(module)
+    for module in model.modules():
+        _subclass.stop_watching_head(module)
 
 
 def _checked_swaps(model: nn.Module, mode: str, report: PatchReport) -> dict[nn.Module, Swap]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from moesaic import _ops
 
 from ._replacement import Forward, Module
+from ._subclass import ensure_exact
 
 _KEYWORD = "moesaic_request"
 
@@ -57,6 +58,7 @@ def _forward(model: Module, previous: Forward, *args: Any, **kwargs: Any) -> Any
     request = kwargs.get(_KEYWORD)
     if request is None:
         return previous(*args, **kwargs)
+    ensure_exact(model)  # PEFT calls `forward` itself, and so runs no hook.
     input_ids, mask = kwargs["input_ids"], kwargs["attention_mask"]
     options = {"output_router_logits": True} if request.with_balance_loss else {}
     output = model.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **options)

@@ -27,17 +27,19 @@ def spans_and_positions(mask: Any, positions: Tensor | None, slots: Tensor) -> t
     if positions is None:
         positions = (slots - begin).clamp_min(0)
     else:
-        begin = begin.maximum(_packed_begin(positions.to(slots).expand_as(slots), live, slots))
+        given = positions.to(slots).expand_as(slots)
+        _check_positions(given, live)
+        begin = begin.maximum(slots - given)
     if (live & (begin < run_begin)).any():
         raise inexact("its attention mask has padding inside a sequence; pad prompts on the left")
     return torch.stack([begin, slots + 1], -1) * live[..., None], positions
 
 
-def _packed_begin(positions: Tensor, live: Tensor, slots: Tensor) -> Tensor:
-    """A sequence starts at position 0, which may be in the cache, and where the position does not rise."""
-    restarts = (positions <= positions.roll(1, 1)) & live & live.roll(1, 1)
-    restarts[:, 0] = False
-    return (slots * restarts).cummax(1).values.maximum(slots - positions)
+def _check_positions(positions: Tensor, live: Tensor) -> None:
+    """A decoding step finds the start of its sequence by counting back to position 0, so a pass must too."""
+    jumps = (positions.diff() != 1) & (positions[:, 1:] != 0) & live[:, 1:] & live[:, :-1]
+    if jumps.any() or (positions[live] < 0).any():
+        raise inexact("its position_ids must not be negative, and must rise by 1 or restart at 0")
 
 
 def _read_mask(mask: Any, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:

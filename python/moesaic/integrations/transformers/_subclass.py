@@ -75,6 +75,22 @@ def ensure_exact(model: Module) -> None:
             install(module, swap, class_for(module))
 
 
+def watch_head(model: Module) -> None:
+    """For a model whose `forward` was wrapped before `patch`, so that no swap of its own checks its head."""
+    model.register_forward_pre_hook(check_head)
+
+
+def check_head(model: Module, inputs: Any) -> None:
+    """Stored pickles name this function, so it cannot move."""
+    ensure_exact(model)
+
+
+def stop_watching_head(model: Module) -> None:
+    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is check_head]:
+        if not getattr(swap_of(model.base_model), "is_exact", False):
+            del model._forward_pre_hooks[key]
+
+
 def exact_language_model(model: nn.Module) -> Module:
     """The one causal language model inside any wrappers, which has passed `ensure_exact`."""
     if not isinstance(model, nn.Module):
