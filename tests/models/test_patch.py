@@ -300,9 +300,9 @@ def test_refusals():
             function("mixtral")
 
 
-@pytest.mark.parametrize("mode", ["exact", "Routing", None])
+@pytest.mark.parametrize("mode", ["fastest", "Routing", None])
 def test_an_unknown_mode_changes_nothing(mode):
     model = build("mixtral")
-    with pytest.raises(ValueError, match=f"mode: expected 'routing' or 'fast', got {mode!r}"):
+    with pytest.raises(ValueError, match=f"mode: expected 'routing', 'fast' or 'exact', got {mode!r}"):
         moesaic.patch(model, mode)
     assert counts(moesaic.patch(model, mode="routing")) == SWAPPED["mixtral"]
