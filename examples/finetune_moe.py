@@ -70,6 +70,10 @@ def shard(model: peft.PeftModel, settings: transformers.TrainingArguments) -> No
             fully_shard(module, mesh=mesh)
     fully_shard(model, mesh=mesh)
     model._is_accelerate_prepared = True  # Otherwise accelerate puts DDP around the shards.
+    held = sum(weight.to_local().numel() for weight in model.parameters())
+    print(
+        f"rank {settings.process_index} holds {held / model.num_parameters():.0%} of the weights", flush=True
+    )
 
 
 def training_settings(arguments: argparse.Namespace) -> transformers.TrainingArguments:

@@ -89,6 +89,7 @@ def test_finetune_moe_learns_the_same_unpatched_patched_and_sharded(
         outputs[name] = capsys.readouterr().out
     sharded = ("--batch", 2, "--checkpointing", "--output", tmp_path / "sharded")
     outputs["sharded"] = torchrun(2, FINETUNE, *finetune_options, *sharded)
+    assert numbers("holds", outputs["sharded"]) == [50, 50]
 
     held_out = torch.tensor([1 + i % 30 for i in range(32 * 16, 36 * 16)]).view(4, 16)
     expected = numbers("(?:before|after)", outputs["unpatched"])
