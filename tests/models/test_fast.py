@@ -338,3 +338,8 @@ def test_a_patch_of_transformers_loss_is_kept(name, when, monkeypatch):
         with pytest.warns(UserWarning, match="loss unpatched"):
             model = pickle.loads(pickle.dumps(model))
     assert "log_probs" not in kernels_of(model, batch()) and calls
+
+
+def test_a_float64_model_is_refused():
+    with pytest.raises(ValueError, match="no float64 kernels"):
+        moesaic.patch(build("mixtral").double(), "fast")

@@ -255,3 +255,25 @@ def check_a_bad_target_on_one_rank(group, device):
 @pytest.mark.parametrize("ranks", ["cpu-gloo-2"], indirect=True)
 def test_a_bad_target_on_one_rank_leaves_none_waiting(ranks):
     ranks.run(check_a_bad_target_on_one_rank)
+
+
+def test_a_transform_that_changes_before_backward_raises(device):
+    hidden, weight = normal(6, 8, device=device).requires_grad_(), normal(50, 8, device=device)
+    divisors = [6.0]
+    y = moesaic.linear_log_probs(hidden, weight, torch.arange(6), transform=lambda z: z / divisors[-1])
+    divisors.append(2.0)
+    with pytest.raises(RuntimeError, match="other results in backward"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("transform", [None, torch.tanh])
+def test_nan_in_padding_reaches_no_gradient(device, transform):
+    hidden, weight = normal(6, 8, device=device), normal(50, 8, device=device)
+    targets, results = torch.tensor([-100, 1, 2, 3, 4, 39]), []
+    for padding in (0, torch.nan):
+        hidden[0] = weight[40:] = padding
+        inputs = [each.clone().requires_grad_() for each in (hidden, weight)]
+        y = moesaic.linear_log_probs(*inputs, targets, vocab_size=40, transform=transform)
+        results.append(torch.autograd.grad(y.sum(), inputs))
+    assert_same_bits(*results)
+    assert all(each.isfinite().all() and each.any() for each in results[1])

@@ -29,9 +29,19 @@ class _Transform:
         self.function, self.name = function, f"transform {next(_numbers)}"
         self.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         _transforms[self.name] = self
-        if self(like.new_zeros(1, 1, dtype=torch.float32)).requires_grad:
+        self.probe = torch.linspace(-40, 60, 11, dtype=torch.float32, device=like.device)[None]
+        self.expected = self(self.probe.clone())
+        if self.expected.requires_grad:
             raise ValueError(
                 "linear_log_probs: transform must use no tensor that requires grad, as it would get none"
+            )
+
+    def check_unchanged(self) -> None:
+        """Backward calls the function again, when a closure may see another value of a loop's variable."""
+        if not torch.allclose(self(self.probe.clone()), self.expected, rtol=0, atol=0, equal_nan=True):
+            raise RuntimeError(
+                "moesaic.linear_log_probs: transform gives other results in backward than it did in forward; "
+                "bind what it reads, as in lambda z, scale=scale: z / scale"
             )
 
     def __call__(self, logits: Tensor) -> Tensor:
@@ -77,7 +87,9 @@ def _forward(transform: str | None, **arguments: Any) -> tuple[Tensor | None, ..
 def _backward(transform: str | None, **arguments: Any) -> tuple[Tensor | None, ...]:
     if arguments["hidden"].is_meta:
         return tuple(_head_backward.fake(_backward_layouts, arguments | {"transform": transform}))
-    return head_passes.backward(arguments, _transform_named(transform))
+    if (function := _transform_named(transform)) is not None:
+        function.check_unchanged()
+    return head_passes.backward(arguments, function)
 
 
 def _layouts(hidden: Tensor, targets: Tensor, **_: Any) -> dict[str, Tensor]:

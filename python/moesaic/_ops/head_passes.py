@@ -92,17 +92,20 @@ def backward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Te
     grad_weight = weight.new_empty(weight.shape) if arguments["with_grad_weight"] else None
     grad_bias = weight.new_empty(len(weight), dtype=torch.float32) if arguments["with_grad_bias"] else None
     slices = _Slices(arguments)
+    # Ignored tokens and rows past the vocabulary have a gradient of zero, which a NaN in them would survive.
+    hidden = hidden.masked_fill((arguments["targets"] == arguments["ignore_index"])[..., None], 0)
     for columns in slices.in_order_of_preference():
         own_bias = None if bias is None else bias[columns]
-        logits = _linear(hidden, weight[columns], own_bias, arguments["out_dtype"])
+        rows = slices.without_padding(weight, columns)
+        logits = _linear(hidden, rows, own_bias, arguments["out_dtype"])
         grad = (
             slices.gradient(logits, columns)
             if transform is None
             else slices.through(transform, logits, columns)
         )
         if grad_hidden is not None:
-            grad_hidden += _linear(grad, weight[columns].T, None, _FLOAT32)
-        wanted = {"with_grad_x": False, "grad_out_y": grad, "x": hidden, "weight": weight[columns]}
+            grad_hidden += _linear(grad, rows.T, None, _FLOAT32)
+        wanted = {"with_grad_x": False, "grad_out_y": grad, "x": hidden, "weight": rows}
         for whole, part in zip(
             (grad_weight, grad_bias),
             linear_backward_op.run_with(arguments | wanted | PLAIN_WEIGHT)[1:],
@@ -136,6 +139,10 @@ class _Slices:
         """Where only some of a token's logits on its threshold are kept, the earlier slices take them."""
         slices = [slice(first, first + _SLICE_COLUMNS) for first in range(0, self.width, _SLICE_COLUMNS)]
         return slices if self.arguments["ties"] == _LOWEST else slices[::-1]
+
+    def without_padding(self, weight: Tensor, columns: slice) -> Tensor:
+        rows, real = weight[columns], max(self.size - self.start - columns.start, 0)
+        return rows if real >= len(rows) else torch.cat([rows[:real], torch.zeros_like(rows[real:])])
 
     def gradient(self, logits: Tensor, columns: slice) -> Tensor:
         start = self.start + columns.start

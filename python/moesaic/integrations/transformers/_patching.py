@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from . import _exact, _experts, _interface, _lm_loss, _lora, _norms, _replay, _subclass
@@ -84,6 +85,8 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
         raise ValueError(
             f"mode: {mode!r} has no CUDA kernels, and this model is on a GPU; use mode='routing'"
         )
+    if mode != "routing" and any(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        raise ValueError(f"mode: {mode!r} has no float64 kernels, and this model has float64 weights")
     check_version()
     if any(swap_of(module) or loss_of(module) for module in model.modules()):
         raise ValueError(
