@@ -13,8 +13,8 @@ from moesaic import rl
 from moesaic._ops import checks as check
 from moesaic.integrations.transformers import _scoring, patch, unpatch
 from moesaic.integrations.transformers._exact import check_architecture
+from moesaic.integrations.transformers._language_model import exact_language_model
 from moesaic.integrations.transformers._replacement import Module
-from moesaic.integrations.transformers._subclass import exact_language_model
 
 __all__ = ["GRPOTrainer"]
 

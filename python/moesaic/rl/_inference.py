@@ -9,18 +9,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moesaic._ops import checks as check
 from moesaic._ops.gemm import autocast
 from moesaic.integrations.transformers import _dense, _experts, _lora
 from moesaic.integrations.transformers._masks import CACHE_KEYWORDS
+from moesaic.integrations.transformers._replacement import check_is_module
 from moesaic.integrations.transformers._swap import swap_of
 
 
 @contextlib.contextmanager
 def inference(model: nn.Module) -> Iterator[nn.Module]:
     """Gives the module to call. Its calls need no collective, so each rank can make as many as it likes."""
-    if not isinstance(model, nn.Module):
-        raise check.wrong_type("model", "a torch.nn.Module", model)
+    check_is_module(model)
     while isinstance(model, DistributedDataParallel):
         model = model.module
     with contextlib.ExitStack() as undo, torch.no_grad():

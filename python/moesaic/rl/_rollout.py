@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from moesaic import _ops
 from moesaic._ops import checks as check
+from moesaic.integrations.transformers._language_model import exact_language_model
 from moesaic.integrations.transformers._models import routes_tokens
 from moesaic.integrations.transformers._replacement import Module
-from moesaic.integrations.transformers._subclass import exact_language_model
 
 from ._inference import cache_keyword, inference
 

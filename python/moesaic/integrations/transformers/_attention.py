@@ -22,6 +22,7 @@ from ._replacement import (
     Replacement,
     StandIn,
     inexact,
+    no_trial,
     without_onednn,
 )
 from ._spans import spans_and_positions
@@ -103,4 +104,4 @@ def _check_rope(forward: Forward, module: Module, random: Random) -> dict[str, T
 ROTARY = Replacement(CARRIER, _rotary, _check_rope, libraries=("torch.utils._contextlib",))
 # If Hugging Face's `kernels` is installed, it wraps the `forward` of every attention class.
 ATTENTION = Replacement("attention", _attention_module, _register, libraries=("kernels.",))
-BACKBONE = Replacement(CARRIER, _backbone, lambda *arguments: {})
+BACKBONE = Replacement(CARRIER, _backbone, no_trial)

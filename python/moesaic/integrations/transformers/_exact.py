@@ -6,9 +6,9 @@ from torch import nn
 
 from . import _attention, _dense, _experts, _lora
 from ._models import replacements_for
-from ._replacement import Module, Replacement, inexact, refused
+from ._replacement import Module, Replacement, inexact, no_trial, refused
 from ._replay import is_model_class
-from ._swap import CARRIER, Swap, no_change, swap_of
+from ._swap import CARRIER, Swap, base_class, no_change, swap_of
 from ._wrappers import is_parallelized, reaches_class_forward
 
 # Each folder of `transformers.models`, and what its classes' names start with.
@@ -29,7 +29,7 @@ _PREFIXES = {
 }
 
 # For a module that only calls others, and adds or scales their results. That is exact as it stands.
-_UNCHANGED = Replacement(CARRIER, no_change, lambda *arguments: {})
+_UNCHANGED = Replacement(CARRIER, no_change, no_trial)
 _ROLES = {
     "Model": _attention.BACKBONE,
     "Attention": _attention.ATTENTION,
@@ -132,8 +132,7 @@ def _called_modules(
 
 def _is_plain_linear(module: Module) -> bool:
     """Its class may be ours, or one that FSDP2 has derived."""
-    forward = getattr(type(module), "_moesaic_base", type(module)).forward
-    return forward is nn.Linear.forward and reaches_class_forward(module)
+    return base_class(module).forward is nn.Linear.forward and reaches_class_forward(module)
 
 
 def _obstacle(module: Module, swap: Swap | None, reason: str | None = None) -> str | None:

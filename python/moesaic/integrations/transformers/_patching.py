@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from . import _exact, _experts, _interface, _lm_loss, _lora, _norms, _replay, _subclass
+from . import _exact, _experts, _interface, _language_model, _lm_loss, _lora, _norms, _replay, _subclass
 from ._check import candidates_for, checked_swap
 from ._lm_loss import LossFunction, loss_of
 from ._models import check_version
-from ._replacement import CannotSwap, Module
-from ._swap import CARRIER, Swap, carrier_swap, swap_of
+from ._replacement import CannotSwap, Module, check_is_module
+from ._swap import CARRIER, Swap, base_class, carrier_swap, swap_of
 from ._wrappers import is_parallelized, reaches_class_forward
 
 _ROUTING_KINDS = {"router", "balance loss", "hyper-connection", "stream mixing"}
@@ -78,7 +78,7 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
     changes nothing, if no module can be swapped, if the model is already patched, if transformers is too old,
     or if `mode` is unknown.
     """
-    _check_type(model)
+    check_is_module(model)
     if mode not in tuple(_KINDS):
         raise ValueError(f"mode: expected 'routing', 'fast' or 'exact', got {mode!r}")
     if mode != "routing" and any(parameter.is_cuda for parameter in model.parameters()):
@@ -114,9 +114,8 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
         _interface.select(module)
     for language_model, loss in losses.items():
         language_model.loss_function = loss
-    for language_model in _exact.language_models(model) if mode == "exact" else ():
-        if not getattr(swap_of(language_model), "is_exact", False):
-            _subclass.watch_head(language_model)
+    if mode == "exact":
+        _language_model.watch_wrapped_heads(model)
     report._swaps.update(swaps.values(), losses.values())
     # `model` may be a wrapper that is dropped before the undo.
     report._roots += map(weakref.ref, [*swaps, *losses])
@@ -128,13 +127,8 @@ def unpatch(model: nn.Module) -> None:
 
     Hooks and wrappers that were added since stay. A model that is not patched is left as it is.
     """
-    _check_type(model)
+    check_is_module(model)
     _restore_all(model, lambda change: True)
-
-
-def _check_type(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
 
 
 def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bool]) -> None:
@@ -146,7 +140,7 @@ def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bo
             _subclass.remove(module)
             _interface.deselect(module)
     for module in model.modules():
-        _subclass.stop_watching_head(module)
+        _language_model.stop_watching_head(module)
 
 
 def _checked_swaps(model: nn.Module, mode: str, report: PatchReport) -> dict[nn.Module, Swap]:
@@ -168,7 +162,7 @@ def _checked_swaps(model: nn.Module, mode: str, report: PatchReport) -> dict[nn.
 def _swap_for(module: nn.Module, kind: str, is_exact: bool = False) -> Swap:
     if not (reaches_class_forward(module) or (kind == _experts.KIND and is_parallelized(module))):
         raise CannotSwap("its forward has been replaced or wrapped on the instance")
-    return checked_swap(module, _subclass.base_class(module), is_exact)
+    return checked_swap(module, base_class(module), is_exact)
 
 
 def _checked_losses(model: nn.Module, mode: str, report: PatchReport) -> dict[Module, LossFunction]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Module = Any  # a transformers module, whose attributes a type checker cannot know
 Forward = Callable[..., Any]
@@ -17,6 +17,11 @@ Random = Callable[..., Tensor]
 
 class CannotSwap(Exception):
     """Its message is the reason, as the report gives it."""
+
+
+def check_is_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
 
 
 def inexact(cause: str) -> ValueError:
@@ -49,6 +54,11 @@ class Replacement:
     """Whether a later candidate covers all that this one does. The reason for a skip is then that one's."""
     libraries: tuple[str, ...] = ()
     """The prefixes of the Python modules, besides transformers', in which the original may be written."""
+
+
+def no_trial(forward: Forward, module: Module, random: Random) -> dict[str, Tensor]:
+    """For a replacement that runs the original, and so has nothing to compare with it."""
+    return {}
 
 
 def refused(kind: str, reason: str) -> Replacement:

@@ -17,7 +17,16 @@ from . import _dense, _exact, _experts, _lora, _replay
 from ._check import checked_swap
 from ._models import check_version
 from ._replacement import CannotSwap, Forward, Module, inexact
-from ._swap import CARRIER, SWAP_ATTRIBUTE, UNCHECKED, UNCHECKED_EXACT, Swap, carrier_swap, swap_of
+from ._swap import (
+    CARRIER,
+    SWAP_ATTRIBUTE,
+    UNCHECKED,
+    UNCHECKED_EXACT,
+    Swap,
+    base_class,
+    carrier_swap,
+    swap_of,
+)
 from ._wrappers import ACCELERATE_SLOT, holds_class_forward
 
 
@@ -75,38 +84,6 @@ def ensure_exact(model: Module) -> None:
             install(module, swap, class_for(module))
 
 
-def watch_head(model: Module) -> None:
-    """For a model whose `forward` was wrapped before `patch`, so that no swap of its own checks its head."""
-    model.register_forward_pre_hook(check_head)
-
-
-def check_head(model: Module, inputs: Any) -> None:
-    """Stored pickles name this function, so it cannot move."""
-    ensure_exact(model)
-
-
-def stop_watching_head(model: Module) -> None:
-    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is check_head]:
-        if not getattr(swap_of(model.base_model), "is_exact", False):
-            del model._forward_pre_hooks[key]
-
-
-def exact_language_model(model: nn.Module) -> Module:
-    """The one causal language model inside any wrappers, which has passed `ensure_exact`."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    _exact.check_architecture(model)
-    found, *others = _exact.language_models(model)
-    if others or not hasattr(found, "lm_head"):
-        raise ValueError(f"model: expected one causal language model, got {type(model).__name__}")
-    if not getattr(swap_of(found.model), "is_exact", False):
-        raise ValueError('model: expected one that moesaic.patch(model, mode="exact") has patched')
-    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
-        raise inexact("PEFT's prompt learning adds tokens to each call")
-    ensure_exact(found)
-    return found
-
-
 def check_unpickled(module: Module, is_exact: bool = False) -> None:
     """Loading a pickle gives no report, so a module that cannot be swapped here is named in a warning."""
     check_version()
@@ -120,11 +97,6 @@ def check_unpickled(module: Module, is_exact: bool = False) -> None:
 def new_module(base: type) -> Module:
     """An empty instance, for pickle to fill. Stored pickles name this function, so it cannot move."""
     return object.__new__(generated_class(base))
-
-
-def base_class(module: Module) -> type:
-    """The class whose `forward` the module runs when it is not swapped."""
-    return getattr(type(module), "_moesaic_base", type(module))
 
 
 def class_for(module: Module) -> Any:

@@ -79,3 +79,13 @@ def swap_of(module: Module) -> Swap | None:
     """Looks at the instance alone, since wrappers such as PEFT's answer for the module inside them."""
     swap: Swap | None = module.__dict__.get(SWAP_ATTRIBUTE)
     return swap
+
+
+def is_exact(module: Module) -> bool:
+    swap = swap_of(module)
+    return swap is not None and swap.is_exact
+
+
+def base_class(module: Module) -> Any:
+    """The class whose `forward` the module runs when it is not swapped."""
+    return getattr(type(module), "_moesaic_base", type(module))
