@@ -32,16 +32,6 @@ def pytest_make_parametrize_id(val):
     return None
 
 
-def pytest_collection_modifyitems(items):
-    """An operation without CUDA kernels has no GPU cases. One test checks that it refuses a GPU."""
-
-    def exists(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        return not (given.get("device") == "cuda" and getattr(given.get("operation"), "cpu_only", False))
-
-    items[:] = filter(exists, items)
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return fail_unexpected_skip((yield), collector.config)

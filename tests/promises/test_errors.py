@@ -85,14 +85,6 @@ def test_wrong_devices(device, operation):
     assert_all_refused(operation, arguments, wrong)
 
 
-@gpu_only
-@pytest.mark.parametrize("name", [operation.name for operation in OPERATIONS if operation.cpu_only])
-def test_an_operation_without_kernels_for_it_refuses_a_gpu(device, name):
-    [operation] = [each for each in OPERATIONS if each.name == name]
-    with pytest.raises(ValueError, match="only on the CPU"):
-        operation.function(**operation.make(5, BF16, device))
-
-
 @each_operation(takes_several_tensors)
 def test_a_meta_tensor_among_real_ones_is_refused(operation):
     """PyTorch sends such a call to the shape function, which must not answer with uninitialised memory."""

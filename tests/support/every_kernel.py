@@ -18,8 +18,7 @@ DTYPES = (BF16, torch.float16, torch.float32)
 
 
 def table(device):
-    operations = [operation for operation in OPERATIONS if not operation.cpu_only]
-    for operation, dtype, tokens in itertools.product(operations, DTYPES, (1, 67)):
+    for operation, dtype, tokens in itertools.product(OPERATIONS, DTYPES, (1, 67)):
         operation.run(operation.make(tokens, dtype, device))
     for experts in (8, 12, 16, 24, 32, 40, 60, 72, 128, 160, 256, 384, 512, 768, 1000, 2000, 4096):
         logits = normal(37, experts, device=device, dtype=BF16)

@@ -40,8 +40,6 @@ class Operation:
     refused: dict = field(default_factory=dict)
     # Arguments that autocast narrows.
     autocast: tuple = ()
-    # Without CUDA kernels, the GPU cases of the promise tests are not generated.
-    cpu_only: bool = False
     # Whether it rounds an intermediate result to e4m3. A last bit of that can move a code by a whole step, so
     # only the norm of an output's error has a bound.
     requantizes: bool = False
@@ -286,15 +284,13 @@ def _product(name, make, floating, **fields):
     """`floating` names the arguments that have gradients."""
     narrowed = tuple(each for each in floating if each != "weights")
     function = attrgetter(name.partition("-")[0])
-    return Operation(
-        name, function, make, differentiable=floating, autocast=narrowed, cpu_only=True, **fields
-    )
+    return Operation(name, function, make, differentiable=floating, autocast=narrowed, **fields)
 
 
 def _norm(name, **options):
     refused = {"eps": [-1.0, math.nan, 1e39], "weight_offset": [math.nan, 1e39], "rounding": ["never"]}
     make, both = _rms_norm(**options), ("x", "weight")
-    return Operation(name, attrgetter("rms_norm"), make, ("x",), True, both, refused, cpu_only=True)
+    return Operation(name, attrgetter("rms_norm"), make, ("x",), True, both, refused)
 
 
 def _mhc(operation, streams, extras=()):
@@ -349,7 +345,7 @@ def _sample(name, *tensors, **options):
     refused = {key: values for key, values in scoring.refused.items() if key != "vocab_start"}
     refused |= {"max_kept": [0, -1, 2**21 + 1], "generator": [torch.Generator()]}
     per_token = ("logits", "uniform", *tensors)
-    return Operation(name, attrgetter("sample"), make, per_token, True, ("logits",), refused, cpu_only=True)
+    return Operation(name, attrgetter("sample"), make, per_token, True, ("logits",), refused)
 
 
 def _head(name, *tensors, **options):
@@ -533,7 +529,6 @@ OPERATIONS = [
         _masked_linear_arguments,
         outputs_per_token=False,
         autocast=("rows", "weight"),
-        cpu_only=True,
     ),
     _product(
         "experts",
@@ -542,7 +537,7 @@ OPERATIONS = [
         per_token=("x", "ids", "weights"),
         refused={"limit": [0.0, -1.0, math.nan]},
     ),
-    Operation("quantize_weight", _codes_and_scales, _quantize_weight, ("weight",), cpu_only=True),
+    Operation("quantize_weight", _codes_and_scales, _quantize_weight, ("weight",)),
     _product("linear-fp8", _linear_fp8, ("x", "bias"), per_token=("x",)),
     _product("grouped_linear-fp8", _grouped_linear_fp8, ("rows", "bias"), outputs_per_token=False),
     Operation(
@@ -553,7 +548,6 @@ OPERATIONS = [
         differentiable=("bias",),
         refused={"scales": [None]},
         autocast=("bias",),
-        cpu_only=True,
     ),
     Operation(
         "experts-fp8",
@@ -562,7 +556,6 @@ OPERATIONS = [
         per_token=("x", "ids", "weights"),
         differentiable=("x", "weights", "gate_up_master", "down_master"),
         autocast=("x",),
-        cpu_only=True,
         requantizes=True,
     ),
     _norm("rms_norm"),
