@@ -12,8 +12,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "ops/vocab/cuda/cluster.cuh"
 #include "ops/vocab/cuda/row_stream.cuh"
 #include "ops/vocab/selection.h"
 

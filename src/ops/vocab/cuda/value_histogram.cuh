@@ -8,7 +8,7 @@
 // found in two steps by the first warp: among the groups' sums, then among the bins of one group.
 #pragma once
 
-#include "ops/vocab/cuda/cluster.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "ops/vocab/cuda/passes.cuh"
 
 namespace moesaic::gpu {
