@@ -1,5 +1,4 @@
-// The experts of a mixture-of-experts layer, in one call. docs/experts.md has the rules. It runs only on the
-// CPU.
+// The experts of a mixture-of-experts layer, in one call. docs/experts.md has the rules.
 #pragma once
 
 #include "moesaic/gemm.h"

@@ -2,7 +2,6 @@
 //
 // Sums are float32, and are rounded once, after the bias. The result has the dtype of the two factors, or
 // float32 if theirs differ. A weight with unit stride in either of its last two dimensions is read in place.
-// These operations run only on the CPU.
 #pragma once
 
 #include "moesaic/core.h"

@@ -10,9 +10,12 @@
 // So none of them can fail once an output has been written.
 #include "moesaic/experts.h"
 
+#include "core/column_sum.h"
+#include "cuda/runtime/device.h"
 #include "layers/scratch.h"
 #include "moesaic/routing.h"
 #include "ops/gemm/operands.h"
+#include "shared/swiglu.h"
 
 namespace moesaic {
 namespace {
@@ -39,7 +42,6 @@ void check_projections(Call& call, const View& tokens, const char* name, const W
 void check_layer(Call& call, const View& tokens, const char* name, const View& ids, const View& weights,
                  const ExpertParameters& parameters) {
   const auto& [gate_up, down, limit] = parameters;
-  call.require_cpu();
   call.check_rank(tokens, name, Accepts::Floating, 1);
   check_projections(call, tokens, name, gate_up, down);
   call.require(!limit || *limit > 0, "limit must be positive, got ", limit.value_or(0));
@@ -56,8 +58,6 @@ void check_layer(Call& call, const View& tokens, const char* name, const View& i
 View output_view(Call& call, const Output& output, const char* name, DType dtype, const Dims& shape) {
   return dense_view(call, call.optional_output(output, name, dtype, shape), dtype, shape);
 }
-
-Result result_of(const View& view) { return {view.data, view.dtype}; }
 
 // The picks, sorted by expert. The backward pass sorts them again, which costs less than keeping the plan.
 struct Routing {
@@ -83,7 +83,26 @@ struct Routing {
   void sort(const Context& context) const {
     plan_dispatch(context, ids, experts, 1, {counts, offsets, slots, picks});
   }
-  RowGroups groups() const { return {rows, experts, {rows_of(offsets, 0), DType::Int32}}; }
+  RowGroups groups() const {
+    return {
+        .rows = rows, .count = experts, .offsets = {rows_of(offsets, 0), DType::Int32}, .from_plan = true};
+  }
+  // Dropped picks leave rows unused at the end. Products do not write them, and to the element-wise
+  // operations all rows are those of one expert with this count.
+  View used_rows() const {
+    return View::dense(static_cast<const int32_t*>(offsets.data) + (offsets.data != nullptr ? experts : 0),
+                       DType::Int32, {1}, offsets.device);
+  }
+  Dims shape(int64_t width) const { return {1, rows, width}; }
+  GemmProblem product(const RowMatrix& x, const WeightMatrix& weight, const View& y,
+                      const TileMemory& memory) const {
+    return {.groups = groups(),
+            .x = x,
+            .weight = weight,
+            .y = {y.data, y.dtype},
+            .memory = memory,
+            .fills_unowned = false};
+  }
   RowMatrix gathered(RowMatrix tokens) const {
     tokens.picks = static_cast<const int32_t*>(picks.data);
     tokens.top_k = static_cast<int>(ids.shape[-1]);
@@ -99,29 +118,27 @@ struct Routing {
 // The left operand of a product: the values themselves, or their codes if the weight is quantized.
 class Factor {
  public:
-  // The tokens, from which the first product gathers.
-  Factor(Call& call, const View& x, const Weight& weight) : weight_(weight), values_(call.readable(x)) {
-    if (weight.scales) quantized_ = quantized_scratch(call, x.shape);
+  Factor(Call& call, const View& values, const Weight& weight, const std::optional<View>& counts = {})
+      : values_(call.readable(values)), options_(input_options(weight)) {
+    options_.counts = counts;
+    if (weight.scales) quantized_ = quantized_scratch(call, values.shape);
   }
-  // The activation, which is not kept unquantized if only its codes are read.
-  Factor(Call& call, DType dtype, const Dims& shape, const Weight& weight)
-      : Factor(call, scratch_view(call, dtype, shape, !weight.scales), weight) {}
 
   RowMatrix matrix(Call& call) const {
     return quantized_ ? row_matrix(call, *quantized_) : row_matrix(call, values_);
   }
 
   void prepare(const Context& context) const {
-    if (quantized_) quantize(context, values_, input_options(weight_), quantized_->codes, quantized_->scales);
+    if (quantized_) quantize(context, values_, options_, quantized_->codes, quantized_->scales);
   }
   void activate(const Context& context, const View& hidden, const SwigluOptions& options) const {
-    if (!quantized_) return swiglu(context, hidden, options, {}, values_);
-    swiglu_quantize(context, hidden, options, input_options(weight_), quantized_->codes, quantized_->scales);
+    if (!quantized_) return swiglu(context, hidden, options, options_.counts, values_);
+    swiglu_quantize(context, hidden, options, options_, quantized_->codes, quantized_->scales);
   }
 
  private:
-  const Weight& weight_;
   View values_;
+  QuantizeOptions options_;
   std::optional<QuantizedRows> quantized_;
 };
 
@@ -139,6 +156,90 @@ TileMemory layer_memory(Call& call, int64_t rows, const Sizes& sizes, bool backw
   return tile_memory(call, rows, widest, widest, backward);
 }
 
+// From the gradient of y back through `down` and SwiGLU. It gives the gradients of the first product and of
+// each row's routing weight, and the weighted activation, which the gradient of `down` needs.
+class DownBackward {
+ public:
+  DownBackward(Call& call, const Routing& routing, const RowMatrix& upstream,
+               const ExpertParameters& parameters, const View& saved, const ExpertGradients& wanted,
+               const TileMemory& memory)
+      : routing_(routing),
+        limit_(parameters.limit),
+        differentiates_(wanted.x || wanted.weights || wanted.gate_up),
+        activates_(wanted.down) {
+    const int64_t width = saved.shape[1] / 2;
+    hidden_ = dense_view(call, call.dense(saved), saved.dtype, routing.shape(2 * width));
+    row_weights_ = scratch_view(call, routing.weights.dtype, {routing.rows});
+    grad_row_weights_ = scratch_view(call, DType::Float32, {routing.rows});
+    grad_hidden_ = scratch_view(call, saved.dtype, hidden_.shape, differentiates_);
+    dgrad_ = routing.product(upstream, weight_matrix(call, parameters.down).transposed(),
+                             dense_view(call, nullptr, saved.dtype, {}), memory);
+    const bool fused = differentiates_ && dgrad_.can_fuse_swiglu(call.context(), width);
+    activated_ = scratch_view(call, saved.dtype, routing.shape(width), activates_ || !fused);
+    if (!fused) {
+      dgrad_.y.data = activated_.data;
+      return;
+    }
+    dot_terms_ = wanted.weights ? ceil_div(width, FusedSwiglu::kDotColumns) : 0;
+    dgrad_.swiglu = {FusedSwiglu::Mode::Backward,
+                     rounded_limit(limit_, saved.dtype),
+                     activated_.data,
+                     hidden_.data,
+                     row_weights_.data,
+                     row_weights_.dtype,
+                     grad_hidden_.data,
+                     call.scratch<float>(dot_terms_ * routing.rows)};
+  }
+
+  const View& activated() const { return activated_; }
+  const View& grad_hidden() const { return grad_hidden_; }
+  const View& grad_row_weights() const { return grad_row_weights_; }
+
+  void run(Call& call) const {
+    dispatch_weights(call.context(), routing_.weights, routing_.slots, routing_.picks, row_weights_);
+    dgrad_.swiglu.mode == FusedSwiglu::Mode::None ? run_in_steps(call) : run_fused(call);
+  }
+
+ private:
+  // The activation takes the place of its own gradient.
+  void run_in_steps(Call& call) const {
+    const auto as_one_expert = [&](const View& view) {
+      return dense_view(call, view.data, view.dtype, {1, routing_.rows});
+    };
+    const SwigluOptions options{limit_, as_one_expert(row_weights_)};
+    if (differentiates_) {
+      call.run(dgrad_);
+      swiglu_backward(call.context(), activated_, hidden_, options, routing_.used_rows(), grad_hidden_,
+                      as_one_expert(grad_row_weights_));
+    }
+    if (activates_) swiglu(call.context(), hidden_, options, routing_.used_rows(), activated_);
+  }
+
+  void run_fused(Call& call) const {
+    const int64_t rows = routing_.rows;
+    float* dots = dgrad_.swiglu.dots;
+#ifdef MOESAIC_WITH_CUDA
+    // The product leaves the terms of unused rows unwritten.
+    if (dots != nullptr) gpu::fill_bytes(call.context(), dots, dot_terms_ * rows * sizeof(float), 0);
+#endif
+    call.run(dgrad_);
+    if (dots != nullptr)
+      call.run(ColumnSumProblem{dots, 1, dot_terms_, rows, rows, grad_row_weights_.data, DType::Float32});
+  }
+
+  const Routing& routing_;
+  std::optional<double> limit_;
+  bool differentiates_;
+  bool activates_;
+  int64_t dot_terms_ = 0;
+  View hidden_;
+  View row_weights_;
+  View activated_;
+  View grad_hidden_;
+  View grad_row_weights_;
+  GemmProblem dgrad_;
+};
+
 }  // namespace
 
 void experts(const Context& context, const View& x, const View& ids, const View& weights,
@@ -149,25 +250,33 @@ void experts(const Context& context, const View& x, const View& ids, const View&
   const DType dtype = product_dtype(x.dtype, gate_up);
   const Sizes sizes(down);
   const Routing routing(call, ids, weights, sizes.experts);
-  const Dims hidden_shape{routing.rows, 2 * sizes.intermediate};
   const View result = dense_view(call, call.output(y, "y", dtype, x.shape), dtype, x.shape);
-  const View hidden = saved ? output_view(call, saved, "saved", dtype, hidden_shape)
-                            : scratch_view(call, dtype, hidden_shape);
   const Factor tokens(call, x, gate_up);
-  const Factor activation(call, dtype, {routing.rows, sizes.intermediate}, down);
-  const View rows = scratch_view(call, dtype, {routing.rows, sizes.hidden});
   const TileMemory memory = layer_memory(call, routing.rows, sizes, false);
-  const GemmProblem first{routing.groups(), routing.gathered(tokens.matrix(call)),
-                          weight_matrix(call, gate_up), result_of(hidden), memory};
-  const GemmProblem second{routing.groups(), activation.matrix(call), weight_matrix(call, down),
-                           result_of(rows), memory};
+  void* kept = call.optional_output(saved, "saved", dtype, {routing.rows, 2 * sizes.intermediate});
+  GemmProblem first{.groups = routing.groups(),
+                    .x = routing.gathered(tokens.matrix(call)),
+                    .weight = weight_matrix(call, gate_up),
+                    .y = {kept, dtype},
+                    .memory = memory,
+                    .fills_unowned = bool{saved}};
+  const bool fused = first.can_fuse_swiglu(context, sizes.intermediate) && is_aligned(kept);
+  if (!fused && !saved) first.y.data = scratch_view(call, dtype, routing.shape(2 * sizes.intermediate)).data;
+  const View hidden = dense_view(call, first.y.data, dtype, routing.shape(2 * sizes.intermediate));
+  // It is not kept unquantized if `swiglu_quantize` can go straight to its codes.
+  const View activated = scratch_view(call, dtype, routing.shape(sizes.intermediate), fused || !down.scales);
+  if (fused) first.swiglu = {FusedSwiglu::Mode::Forward, rounded_limit(limit, dtype), activated.data};
+  const Factor activation(call, activated, down, routing.used_rows());
+  const View rows = scratch_view(call, dtype, {routing.rows, sizes.hidden});
+  GemmProblem second = routing.product(activation.matrix(call), weight_matrix(call, down), rows, memory);
+  second.groups.settled = true;
 
   call.start();
-  routing.sort(context);
   tokens.prepare(context);
-  call.run_on_cpu(first);
-  activation.activate(context, hidden, {limit});
-  call.run_on_cpu(second);
+  routing.sort(context);
+  call.run(first);
+  fused ? activation.prepare(context) : activation.activate(context, hidden, {limit});
+  call.run(second);
   combine(context, rows, routing.weights, routing.slots, routing.picks, result);
 }
 
@@ -188,41 +297,28 @@ void experts_backward(const Context& context, const View& grad_y, const std::opt
   const View grad_weights = output_view(call, gradients.weights, "grad_weights", DType::Float32, ids.shape);
   const Result grad_gate_up = weight_gradient(call, gradients.gate_up, "grad_gate_up", gate_up);
   const Result grad_down = weight_gradient(call, gradients.down, "grad_down", down);
-  const bool needs_hidden = gradients.x || gradients.weights || gradients.gate_up;
-  const View hidden = call.readable(saved);
-  const View row_weights = scratch_view(call, weights.dtype, {routing.rows});
-  const View grad_row_weights = scratch_view(call, DType::Float32, {routing.rows});
-  // First the weighted activation, and then its gradient.
-  const View activation = scratch_view(call, dtype, {routing.rows, sizes.intermediate});
-  const View grad_hidden = scratch_view(call, dtype, saved.shape, needs_hidden);
-  const View grad_rows = scratch_view(call, dtype, {routing.rows, sizes.hidden}, bool{gradients.x});
-
   const TileMemory memory = layer_memory(call, routing.rows, sizes, true);
-  const RowGroups groups = routing.groups();
   const RowMatrix upstream = routing.gathered(row_matrix(call, grad_y));
-  const WgradProblem down_wgrad{groups, upstream, row_matrix(call, activation), grad_down, memory};
-  const GemmProblem down_dgrad{groups, upstream, weight_matrix(call, down).transposed(),
-                               result_of(activation), memory};
-  const WgradProblem gate_up_wgrad{groups, row_matrix(call, grad_hidden),
+  const DownBackward through_down(call, routing, upstream, parameters, saved, gradients, memory);
+  const View grad_rows = scratch_view(call, dtype, {routing.rows, sizes.hidden}, bool{gradients.x});
+  const RowMatrix grad_hidden = row_matrix(call, through_down.grad_hidden());
+  const WgradProblem down_wgrad{routing.groups(), upstream, row_matrix(call, through_down.activated()),
+                                grad_down, memory};
+  const WgradProblem gate_up_wgrad{routing.groups(), grad_hidden,
                                    x ? routing.gathered(row_matrix(call, *x)) : RowMatrix{}, grad_gate_up,
                                    memory};
-  const GemmProblem gate_up_dgrad{groups, row_matrix(call, grad_hidden),
-                                  weight_matrix(call, gate_up).transposed(), result_of(grad_rows), memory};
+  const GemmProblem gate_up_dgrad =
+      routing.product(grad_hidden, weight_matrix(call, gate_up).transposed(), grad_rows, memory);
 
   call.start();
   routing.sort(context);
-  dispatch_weights(context, routing.weights, routing.slots, routing.picks, row_weights);
-  if (gradients.down) {
-    swiglu(context, hidden, {limit, row_weights}, {}, activation);
-    call.run_on_cpu(down_wgrad);
-  }
-  if (!needs_hidden) return;
-  call.run_on_cpu(down_dgrad);
-  swiglu_backward(context, activation, hidden, {limit, row_weights}, {}, grad_hidden, grad_row_weights);
+  through_down.run(call);
   if (gradients.weights)
-    dispatch_weights_backward(context, grad_row_weights, routing.slots, routing.picks, grad_weights);
-  call.run_on_cpu(gate_up_wgrad);
-  call.run_on_cpu(gate_up_dgrad);
+    dispatch_weights_backward(context, through_down.grad_row_weights(), routing.slots, routing.picks,
+                              grad_weights);
+  call.run(down_wgrad);
+  call.run(gate_up_wgrad);
+  call.run(gate_up_dgrad);
   if (gradients.x) dispatch_backward(context, grad_rows, routing.slots, routing.picks, grad_x);
 }
 

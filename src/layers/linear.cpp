@@ -55,7 +55,6 @@ RowGroups row_groups(Call& call, const View& rows, const char* name, const Weigh
 }
 
 RowGroups backward_groups(Call& call, const View& grad_y, const Weight& weight, const ExpertRows& owners) {
-  call.require_cpu();
   call.require(
       owners.offsets.has_value(),
       "has no gradient with counts alone; to train, flatten rows to [E * T, K] and pass offsets too");
@@ -78,7 +77,6 @@ void check_quantized_rows(Call& call, const QuantizedRows& rows, const Weight& w
              with_width(rows.codes, rows.codes.shape[-1] / kWeightBlock));
 }
 
-// Some rows of a matrix, or of a stack of matrices if they all lie in one.
 View some_rows(const View& view, RowRange range) {
   return {const_cast<char*>(rows_of(view).at(range.first)),
           view.dtype,
@@ -87,13 +85,12 @@ View some_rows(const View& view, RowRange range) {
           {view.strides[-2], view.strides[-1]}};
 }
 
-// Rows that no expert owns are not read. Those of neighbouring experts go into one call, unless they lie in
-// different matrices of a stack.
+// Rows that no expert owns are not read. Those of neighbouring experts go into one call.
 void quantize_owned_rows(const Context& context, const RowGroups& groups, const View& x,
                          const QuantizeOptions& options, const QuantizedRows& to) {
   for (int64_t group = 0; group < groups.count;) {
     RowRange range = groups[group++];
-    while (groups.offsets && group < groups.count && groups.start(group) == range.first + range.count)
+    while (group < groups.count && groups.start(group) == range.first + range.count)
       range.count += groups[group++].count;
     if (range.count > 0)
       quantize(context, some_rows(x, range), options, some_rows(to.codes, range),
@@ -121,23 +118,27 @@ GemmProblem forward_problem(Call& call, const RowGroups& groups, const View& x, 
 }
 
 void run_forward(Call& call, const Names& names, const RowGroups& groups, const View& x, const Weight& weight,
-                 const std::optional<View>& bias, DType dtype, const Output& y) {
+                 const std::optional<View>& bias, DType dtype, const Output& y,
+                 const std::optional<View>& counts = {}) {
   check_width(call, x, names.x, weight);
   GemmProblem problem = forward_problem(call, groups, x, weight, bias, dtype, y);
   if (!weight.scales) {
     problem.x = row_matrix(call, x);
-    return call.run_on_cpu(problem);
+    return call.run(problem);
   }
   const View input = call.readable(x);
   const QuantizedRows quantized = quantized_scratch(call, x.shape);
   problem.x = row_matrix(call, quantized);
   if (!call.start()) return;
-  if (groups.offsets || groups.counts) {
-    quantize_owned_rows(call.context(), groups, input, input_options(weight), quantized);
+  QuantizeOptions options = input_options(weight);
+  if (groups.offsets && !call.on_cuda()) {
+    quantize_owned_rows(call.context(), groups, input, options, quantized);
   } else {
-    quantize(call.context(), input, input_options(weight), quantized.codes, quantized.scales);
+    // On CUDA the host does not know the offsets. Rows between the groups get codes, which nothing reads.
+    if (!groups.offsets) options.counts = counts;
+    quantize(call.context(), input, options, quantized.codes, quantized.scales);
   }
-  call.run_on_cpu(problem);
+  call.run(problem);
 }
 
 // All of the sums over rows but x.
@@ -165,8 +166,8 @@ void run_backward(Call& call, const Names& names, const RowGroups& groups, const
   const GemmProblem dgrad{
       groups, wgrad.grad_y, grad_x ? weight_matrix(call, weight).transposed() : WeightMatrix{},
       Result{call.optional_output(grad_x, names.grad_x, dtype, x_shape), dtype}, wgrad.memory};
-  call.run_on_cpu(dgrad);
-  call.run_on_cpu(wgrad);
+  call.run(dgrad);
+  call.run(wgrad);
 }
 
 }  // namespace
@@ -174,7 +175,6 @@ void run_backward(Call& call, const Names& names, const RowGroups& groups, const
 void linear(const Context& context, const View& x, const Weight& weight, const std::optional<View>& bias,
             std::optional<DType> out_dtype, const Output& y) {
   Call call(context, "linear");
-  call.require_cpu();
   call.check_rank(x, "x", Accepts::Floating, 1);
   check_weight(call, weight, kWeight, 2, "[N, K]");
   const DType own = product_dtype(x.dtype, weight);
@@ -188,7 +188,6 @@ void linear_backward(const Context& context, const View& grad_y, const std::opti
                      const Weight& weight, const Output& grad_x, const Output& grad_weight,
                      const Output& grad_bias) {
   Call call(context, "linear_backward");
-  call.require_cpu();
   call.check_rank(grad_y, "grad_y", Accepts::Floating, 1);
   check_weight(call, weight, kWeight, 2, "[N, K]");
   run_backward(call, kDense, {grad_y.shape.without_last().product()}, grad_y, x, weight, grad_x, grad_weight,
@@ -198,11 +197,10 @@ void linear_backward(const Context& context, const View& grad_y, const std::opti
 void grouped_linear(const Context& context, const View& rows, const Weight& weight, const ExpertRows& owners,
                     const std::optional<View>& bias, const Output& y) {
   Call call(context, "grouped_linear");
-  call.require_cpu();
   call.require(rows.dtype != DType::Float8E4M3, "rows must come with scales, got float8_e4m3fn codes alone");
   call.check_rank(rows, "rows", Accepts::Floating, 2);
   run_forward(call, kGrouped, row_groups(call, rows, "rows", weight, owners), rows, weight, bias,
-              product_dtype(rows.dtype, weight), y);
+              product_dtype(rows.dtype, weight), y, owners.counts);
 }
 
 void grouped_linear_backward(const Context& context, const View& grad_y, const std::optional<View>& rows,
@@ -216,14 +214,13 @@ void grouped_linear_backward(const Context& context, const View& grad_y, const s
 void grouped_linear(const Context& context, const QuantizedRows& rows, const Weight& weight,
                     const ExpertRows& owners, const std::optional<View>& bias, const Output& y) {
   Call call(context, "grouped_linear");
-  call.require_cpu();
   call.check_rank(rows.codes, "rows", Accepts::Anything, 2);
   const RowGroups groups = row_groups(call, rows.codes, "rows", weight, owners);
   check_width(call, rows.codes, "rows", weight);
   check_quantized_rows(call, rows, weight);
   GemmProblem problem = forward_problem(call, groups, rows.codes, weight, bias, DType::BFloat16, y);
   problem.x = row_matrix(call, rows);
-  call.run_on_cpu(problem);
+  call.run(problem);
 }
 
 void grouped_linear_backward(const Context& context, const View& grad_y, const QuantizedRows& rows,
@@ -235,7 +232,7 @@ void grouped_linear_backward(const Context& context, const View& grad_y, const Q
   check_quantized_rows(call, rows, weight);
   WgradProblem wgrad = wgrad_problem(call, groups, grad_y, weight, grad_weight, grad_bias);
   wgrad.x = row_matrix(call, rows);
-  call.run_on_cpu(wgrad);
+  call.run(wgrad);
 }
 
 }  // namespace moesaic

@@ -5,6 +5,13 @@
 
 namespace moesaic {
 
+// Clamping a tensor rounds the bound to the tensor's dtype.
+inline float rounded_limit(std::optional<double> limit, DType dtype) {
+  if (!limit) return kInfinity;
+  return with_float_type(
+      dtype, [&](auto type) { return to_float(from_float<decltype(type)>(static_cast<float>(*limit))); });
+}
+
 struct Activation {
   float limit = kInfinity;
   Values weights;

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support.calls import cotangent, cpu_only
+from support.calls import cotangent
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import distinct_ids, normal
 from torch.utils.checkpoint import checkpoint
@@ -41,13 +41,15 @@ def gradients(outputs, leaves):
     return torch.autograd.grad(outputs, list(leaves), [cotangent(each) for each in outputs])
 
 
-@cpu_only
 @pytest.mark.parametrize("shared_size", [0, 17])
 @pytest.mark.parametrize("given", ["nothing", "mask", "ids"])
 def test_values_and_gradients_match_float64(device, shared_size, given):
     moe, x = make(device, shared_size=shared_size), normal(2, 9, 40, device=device).requires_grad_()
     moe.router.bias.normal_(std=0.1)
-    extras = {"mask": torch.rand(2, 9) < 0.7, "ids": distinct_ids(18, 3, 8, device=device).view(2, 9, 3)}
+    extras = {
+        "mask": torch.rand(2, 9, device=device) < 0.7,
+        "ids": distinct_ids(18, 3, 8, device=device).view(2, 9, 3),
+    }
     extras = {name: value for name, value in extras.items() if name == given}
     wide = {name: each.detach().double().requires_grad_() for name, each in moe.named_parameters()}
     wide_x = x.detach().double().requires_grad_()
@@ -58,15 +60,16 @@ def test_values_and_gradients_match_float64(device, shared_size, given):
         assert_near(actual, expected, absolute=1e-5 * peak(expected))
 
 
-@cpu_only
 def test_a_token_has_the_same_bits_in_any_batch(device, dtype):
-    moe, x = MoE(1000, 24, 8, 3, shared_size=17, dtype=dtype), normal(300, 1000, device=device, dtype=dtype)
+    moe, x = (
+        MoE(1000, 24, 8, 3, shared_size=17, dtype=dtype, device=device),
+        normal(300, 1000, device=device, dtype=dtype),
+    )
     whole = moe(x)
     for tokens in (slice(7, 8), slice(3, 20)):
         assert_same_bits(moe(x[tokens]), [each[tokens] for each in whole])
 
 
-@cpu_only
 def test_autocast_narrows_the_experts_and_not_the_gate(device):
     moe, x = make(device), normal(9, 40, device=device)
     with torch.autocast(device, BF16):
@@ -78,7 +81,6 @@ def test_autocast_narrows_the_experts_and_not_the_gate(device):
     assert {each.dtype for each in gradients([y], moe.parameters())} == {torch.float32}
 
 
-@cpu_only
 @pytest.mark.parametrize("wrapper", ["checkpoint", pytest.param("compile", marks=pytest.mark.slow)])
 def test_wrappers_change_no_bit_and_count_once(device, wrapper):
     moe, x = make(device), normal(9, 40, device=device)
@@ -93,7 +95,6 @@ def test_wrappers_change_no_bit_and_count_once(device, wrapper):
     assert_same_bits(other.router.counts, moe.router.counts)
 
 
-@cpu_only
 @pytest.mark.slow
 def test_inductor_compiles_a_norm_and_a_layer(device):
     def block(x, weight):
@@ -110,7 +111,6 @@ def test_inductor_compiles_a_norm_and_a_layer(device):
         assert_near(actual, eager, absolute=1e-5 * peak(eager))  # Gradients meet in another order.
 
 
-@cpu_only
 def test_state_dicts_pickles_and_the_meta_device(device):
     moe, x = make(device), normal(9, 40, device=device)
     names = {"router.weight", "router.bias", "gate_up_proj", "down_proj"}

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.calls import cpu_only, evaluate, in_float64
+from support.calls import evaluate, gpu_only, in_float64
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import experts_arguments
 from support.memory import largest_allocation, saved_for_backward, unreadable_except
@@ -14,10 +14,11 @@ from moesaic import reference
 
 BF16 = torch.bfloat16
 FLOATING = ("x", "weights", "gate_up", "down")
-pytestmark = cpu_only
 
 # Tokens, hidden, intermediate, experts, top-k.
 SHAPES = [(1, 1, 1, 1, 1), (1, 96, 96, 8, 2), (7, 33, 17, 5, 5), (131, 200, 72, 16, 3), (500, 65, 300, 2, 1)]
+# On Hopper: pairs of blocks that share the weights or the rows, and many experts with few rows.
+SHAPES += [(4000, 520, 392, 3, 2), (40, 136, 200, 300, 8)]
 
 
 def composed(x, ids, weights, gate_up, down, limit=None, align=1):
@@ -150,11 +151,39 @@ def test_frozen_and_transposed_weights_cost_no_memory(device):
 
 
 @pytest.mark.parametrize("bad", [-2, 4, 2**32])
-def test_a_bad_id_is_refused(device, bad):
+def test_a_bad_id_is_refused_or_gives_its_token_nan(device, bad):
     arguments = experts_arguments(3, 8, 8, 4, 2, BF16, device)
-    ids = arguments["ids"].long().index_fill(0, torch.tensor([1]), bad)
-    with pytest.raises(ValueError, match="experts: ids"):
-        moesaic.experts(**arguments | {"ids": ids})
+    arguments["ids"] = arguments["ids"].long()
+    arguments["ids"][1, 0] = bad
+    if device == "cpu":
+        with pytest.raises(ValueError, match="experts: ids"):
+            moesaic.experts(**arguments)
+        return
+    ours = results(moesaic.experts, arguments)
+    for name in ("y", "x", "weights"):
+        assert ours[name].isnan().any(-1).tolist() == [False, True, False], name
+
+
+@pytest.mark.parametrize("wrt", [("x",), ("weights",), ("gate_up",), ("down",), ("x", "down")], ids=str)
+def test_each_gradient_is_the_same_without_the_others(device, dtype, wrt):
+    arguments = experts_arguments(70, 72, 136, 4, 2, dtype, device, dropped=0.2) | {"limit": 1.3}
+    every = results(moesaic.experts, arguments)
+    assert_same_bits(results(moesaic.experts, arguments, wrt), {name: every[name] for name in ("y", *wrt)})
+
+
+@gpu_only
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_captured_layer_follows_its_routing(device, tokens):
+    arguments, later = (
+        experts_arguments(tokens, 136, 72, 16, 4, BF16, device, dropped) for dropped in (0, 0.3)
+    )
+    moesaic.experts(**arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = moesaic.experts(**arguments)
+    for name, value in later.items():
+        arguments[name].copy_(value)
+    graph.replay()
+    assert_same_bits(y, composed(**later))
 
 
 def test_weights_that_do_not_fit_each_other_are_refused(device):

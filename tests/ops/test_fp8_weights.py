@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from support.calls import cotangent, cpu_only
-from support.compare import assert_near, assert_same_bits, peak
+from support.calls import cotangent
+from support.compare import assert_near, assert_same_bits, peak, sum_error
 from support.inputs import distinct_ids, matrix, normal, quantized_matrix, uniform
 from support.memory import largest_allocation, saved_for_backward, unreadable_except
 
@@ -14,12 +14,13 @@ import moesaic
 from moesaic import QuantizedWeight, reference
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
-pytestmark = cpu_only
 
 
 def values_of(weight):
     """In float64, by PyTorch's own conversion of the codes."""
-    rows, columns = (torch.arange(size) // 128 for size in weight.codes.shape[-2:])
+    rows, columns = (
+        torch.arange(size, device=weight.codes.device) // 128 for size in weight.codes.shape[-2:]
+    )
     return weight.codes.double() * weight.scales.double()[..., rows[:, None], columns]
 
 
@@ -35,9 +36,17 @@ def uneven(*shape, device, dtype):
     return (normal(*shape, device=device) * sizes.repeat_interleave(128, -1)).to(dtype)
 
 
-def assert_exact(actual, exact, name="result"):
-    """Rounded once, give or take the error of fp32 sums."""
-    assert_near(actual, exact, absolute=1e-6 * peak(exact), name=name)
+def assert_product(actual, exact):
+    """Rounded once, give or take the error of the sums."""
+    assert_near(actual, exact, absolute=sum_error(actual.device.type, FP8, 128) * peak(exact))
+
+
+def assert_gradient(actual, exact, dtype, depth, dequantizes=False):
+    """The same for a product in `dtype`. On a GPU it rounds the dequantized operand to that dtype first."""
+    error = sum_error(actual.device.type, dtype, depth)
+    if dequantizes and actual.is_cuda:
+        error += torch.finfo(dtype).eps / 2
+    assert_near(actual, exact, absolute=error * peak(exact))
 
 
 def transposed(x):
@@ -93,7 +102,9 @@ def test_every_code_of_a_row_is_widened_exactly(device):
     every = torch.arange(256, device=device, dtype=torch.uint8)[:, None]
     rows = (every * torch.eye(128, device=device, dtype=torch.uint8).repeat(2, 1)).view(FP8)
     weight = QuantizedWeight(torch.ones(1, 1, 128, device=device).to(FP8), torch.ones(1, 1, 1, device=device))
-    y = moesaic.grouped_linear(rows, weight, torch.tensor([0, 256]), scales=torch.ones(256, 1, device=device))
+    y = moesaic.grouped_linear(
+        rows, weight, torch.tensor([0, 256], device=device), scales=torch.ones(256, 1, device=device)
+    )
     assert_same_bits(y, every.view(FP8).bfloat16() + 0.0)
 
 
@@ -112,6 +123,7 @@ def test_block_scales_are_in_their_places(device, tokens):
 # Around the edges of the few-rows kernel, a microkernel, a block, a work tile and a span.
 SIZES = [(1, 1, 128), (2, 129, 256), (3, 700, 384), (4, 19, 4224), (5, 127, 128), (7, 130, 4224)]
 SIZES += [(200, 300, 640), (390, 530, 128), (2, 4200, 128), (0, 5, 128), (3, 0, 128), (3, 5, 0)]
+SIZES += [(2100, 2056, 256)] + [(tokens, 256 * 132, 128) for tokens in range(72, 129, 16)]
 
 
 @pytest.mark.parametrize(("tokens", "n", "k"), SIZES)
@@ -123,12 +135,14 @@ def test_linear_matches_float64_and_its_gradients_pass_straight_through(device, 
     leaves = [each.requires_grad_() for each in (x, weight.master, bias)]
     y = moesaic.linear(x, weight, bias)
     assert y.dtype == dtype
-    assert_exact(y, exact)
-    assert_exact(moesaic.linear(x, weight, bias, out_dtype=FP32), exact)
+    assert_product(y, exact)
+    assert_product(moesaic.linear(x, weight, bias, out_dtype=FP32), exact)
     grad = cotangent(y).double()
     expected = grad @ values_of(weight), grad.T @ x.double(), grad.sum(0)
-    for pair in zip(torch.autograd.grad(y, leaves, cotangent(y)), expected, strict=True):
-        assert_exact(*pair)
+    gradients = torch.autograd.grad(y, leaves, cotangent(y))
+    assert_gradient(gradients[0], expected[0], dtype, n, dequantizes=True)
+    assert_gradient(gradients[1], expected[1], dtype, tokens)
+    assert_gradient(gradients[2], expected[2], FP32, tokens)
 
 
 def test_a_row_has_the_same_bits_at_any_row_count_and_in_any_layout(device):
@@ -159,9 +173,9 @@ def test_grouped_linear_matches_float64_in_every_layout(device, dtype):
     rows, weight, counts, live, bias = padded_arguments(dtype, device)
     exact = (rounded(rows) @ values_of(weight).mT + bias[:, None])[live]
     packed = moesaic.grouped_linear(rows[live], weight, offsets_of(counts), bias=bias)
-    assert_exact(packed, exact)
+    assert_product(packed, exact)
     padded = moesaic.grouped_linear(
-        rows.flatten(0, 1), weight, ROOM * torch.arange(6), counts=counts, bias=bias
+        rows.flatten(0, 1), weight, ROOM * torch.arange(6, device=device), counts=counts, bias=bias
     )
     masked = moesaic.grouped_linear(
         rows.transpose(0, 1).contiguous().transpose(0, 1), weight, counts=counts, bias=bias
@@ -173,17 +187,19 @@ def test_grouped_linear_matches_float64_in_every_layout(device, dtype):
 def test_the_gradients_of_grouped_linear_match_float64(device, dtype):
     rows, weight, counts, live, _ = padded_arguments(dtype, device)
     leaves = rows.requires_grad_(), weight.master.requires_grad_()
-    y = moesaic.grouped_linear(rows.flatten(0, 1), weight, ROOM * torch.arange(6), counts=counts)
+    y = moesaic.grouped_linear(
+        rows.flatten(0, 1), weight, ROOM * torch.arange(6, device=device), counts=counts
+    )
     grad_rows, grad_master = torch.autograd.grad(y, leaves, cotangent(y))
     grad = cotangent(y).double().view(len(LOADS), ROOM, -1) * live[..., None]
-    assert_exact(grad_rows, grad @ values_of(weight))
-    assert_exact(grad_master, grad.mT @ rows.double().nan_to_num())
+    assert_gradient(grad_rows, grad @ values_of(weight), dtype, 150, dequantizes=True)
+    assert_gradient(grad_master, grad.mT @ rows.double().nan_to_num(), dtype, ROOM)
     assert grad_master.dtype == FP32 and not grad_master[1].any()
 
 
 def test_rows_that_no_expert_owns_are_not_read(device):
     rows, weight = normal(4, 1024, device=device), quantized_matrix(2, 8, 1024, device=device)
-    offsets, counts = torch.tensor([1, 3, 4]), torch.tensor([1, 1])
+    offsets, counts = torch.tensor([1, 3, 4], device=device), torch.tensor([1, 1], device=device)
     guarded = unreadable_except(rows, [1, 3])
     assert_same_bits(
         *(moesaic.grouped_linear(each, weight, offsets, counts=counts) for each in (guarded, rows))
@@ -207,11 +223,13 @@ def test_quantized_rows_give_the_master_and_the_bias_their_gradients(device):
     rows, weight, counts, live, bias = padded_arguments(FP32, device)
     codes, scales = moesaic.quantize(rows.flatten(0, 1), scale_layout="tma")
     leaves = weight.master.requires_grad_(), bias.requires_grad_()
-    y = moesaic.grouped_linear(codes, weight, ROOM * torch.arange(6), counts=counts, bias=bias, scales=scales)
+    y = moesaic.grouped_linear(
+        codes, weight, ROOM * torch.arange(6, device=device), counts=counts, bias=bias, scales=scales
+    )
     grad_master, grad_bias = torch.autograd.grad(y, leaves, cotangent(y))
     grad = cotangent(y).double().view(len(LOADS), ROOM, -1) * live[..., None]
-    assert_exact(grad_master, grad.mT @ rounded(rows).nan_to_num())
-    assert_exact(grad_bias, grad.sum(1))
+    assert_gradient(grad_master, grad.mT @ rounded(rows).nan_to_num(), BF16, ROOM, dequantizes=True)
+    assert_gradient(grad_bias, grad.sum(1), FP32, ROOM)
 
 
 @pytest.mark.parametrize("trained", ["x", "scales"])
@@ -221,7 +239,7 @@ def test_backward_raises_if_it_reaches_quantized_rows(device, trained, compiled)
         codes, scales = moesaic.quantize(x)
         return moesaic.grouped_linear(codes, weight, offsets, scales=scales * factor)
 
-    weight, offsets = quantized_matrix(1, 8, 128, device=device), torch.tensor([0, 3])
+    weight, offsets = quantized_matrix(1, 8, 128, device=device), torch.tensor([0, 3], device=device)
     x, factor = normal(3, 128, device=device), torch.ones(1, device=device)
     expected = product(x, factor)
     (x if trained == "x" else factor).requires_grad_()
@@ -249,7 +267,7 @@ def composed(x, ids, weights, gate_up, down, limit=None):
 
 
 # Tokens, hidden, intermediate, experts, top-k.
-LAYERS = [(1, 128, 128, 4, 2), (7, 384, 256, 5, 3), (300, 256, 384, 3, 2)]
+LAYERS = [(1, 128, 128, 4, 2), (7, 384, 256, 5, 3), (300, 256, 384, 3, 2), (4000, 512, 384, 3, 2)]
 
 
 @pytest.mark.parametrize("shape", LAYERS, ids=str)
@@ -309,12 +327,12 @@ def test_quantize_weight_makes_a_trained_weight_the_master_and_autocast_leaves_i
         y = moesaic.linear(x, quantized)
     assert y.dtype == BF16
     y.backward(cotangent(y))
-    assert_exact(weight.grad, cotangent(y).double().T @ x.bfloat16().double())
+    assert_gradient(weight.grad, cotangent(y).double().T @ x.bfloat16().double(), BF16, 5)
 
 
 def test_unpicked_experts_are_not_read(device):
     arguments = layer(8, 128, 128, 4, 1, BF16, device)
-    arguments["ids"][:, 0] = torch.tensor([0, 2, 2, 0, 2, 0, 2, 2])
+    arguments["ids"][:, 0] = torch.tensor([0, 2, 2, 0, 2, 0, 2, 2], device=device)
     x = arguments["x"].requires_grad_()
     guarded = {
         name: QuantizedWeight(*(unreadable_except(part, [0, 2]) for part in arguments[name][:2]))
@@ -336,7 +354,7 @@ def test_codes_are_read_in_place_and_backward_keeps_only_the_first_product(devic
 
 def each_product(device):
     """(the name of a weight, a good one, a call that takes it)."""
-    arguments, offsets = layer(3, 128, 128, 2, 1, BF16, device), torch.tensor([0, 1, 3])
+    arguments, offsets = layer(3, 128, 128, 2, 1, BF16, device), torch.tensor([0, 1, 3], device=device)
     x, stack = arguments["x"], arguments["down"]
     codes, scales = moesaic.quantize(x)
     yield "weight", quantized_matrix(5, 128, device=device), lambda weight: moesaic.linear(x, weight)
@@ -383,7 +401,7 @@ def test_a_bad_quantized_weight_is_refused_by_name(device, case):
 
 
 def test_quantized_rows_that_do_not_fit_are_refused(device):
-    x, offsets = normal(3, 256, device=device), torch.tensor([0, 3])
+    x, offsets = normal(3, 256, device=device), torch.tensor([0, 3], device=device)
     weight, (codes, scales) = quantized_matrix(1, 8, 256, device=device), moesaic.quantize(x)
     for rows, own_scales, own_weight, message in [
         (x, scales, weight, "rows must be float8_e4m3fn"),

@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from support.calls import cpu_only, evaluate, in_float64
-from support.compare import assert_near, assert_same_bits, peak
+from support.calls import evaluate, gpu_only, in_float64
+from support.compare import assert_near, assert_same_bits, peak, sum_error
 from support.inputs import matrix, normal
 from support.memory import largest_allocation, saved_for_backward, unreadable_except
 from torch.nn import functional
@@ -15,7 +15,6 @@ import moesaic
 from moesaic import reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-pytestmark = cpu_only
 
 
 def assert_matches_float64(name, arguments):
@@ -23,11 +22,14 @@ def assert_matches_float64(name, arguments):
     wrt = [key for key, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
     (y,), gradients = evaluate(getattr(moesaic, name), arguments, wrt)
     (exact,), exact_gradients = evaluate(getattr(reference, name), in_float64(arguments), wrt)
-    assert_near(y, exact, absolute=1e-6 * peak(exact))
+    factors = {arguments[key].dtype for key in wrt if key != "bias"}
+    depth = max(*y.shape, arguments["weight"].shape[-1])
+    error = sum_error(y.device.type, factors.pop() if len(factors) == 1 else FP32, depth)
+    assert_near(y, exact, absolute=error * peak(exact))
     for key in wrt:
         assert gradients[key].dtype == arguments[key].dtype
         assert_near(
-            gradients[key], exact_gradients[key], absolute=1e-6 * peak(exact_gradients[key]), name=key
+            gradients[key], exact_gradients[key], absolute=error * peak(exact_gradients[key]), name=key
         )
     return y
 
@@ -39,6 +41,9 @@ def transposed(weight):
 # Around the edges of a vector, a microkernel, a tile, a work tile and a span.
 SIZES = [(1, 1, 1), (2, 7, 9), (5, 17, 31), (6, 64, 64), (7, 65, 33), (13, 47, 129), (193, 96, 96)]
 SIZES += [(3, 513, 70), (200, 33, 600), (4, 19, 4097), (4200, 5, 3), (2, 8200, 6), (390, 530, 520)]
+# Aligned, for TMA: each width of wgmma and each shape of its blocks, pairs of blocks, and several waves.
+SIZES += [(tokens, 136, 200) for tokens in (1, 17, 40, 64, 100)] + [(16, 9000, 72), (2100, 2056, 264)]
+SIZES += [(tokens, 128 * 132, 72) for tokens in range(72, 193, 16)]
 
 
 @pytest.mark.parametrize(("tokens", "n", "k"), SIZES)
@@ -104,6 +109,36 @@ def test_a_weight_is_read_in_place(device, layout):
     assert largest_allocation(device, lambda: moesaic.linear(x, weight).sum().backward()) < weight.nbytes / 4
 
 
+def test_a_row_has_the_same_bits_at_any_row_count_and_alignment(device, dtype):
+    """On a GPU these take different tiles, and for 16 bits both wgmma and mma.sync."""
+    x, weight = normal(2500, 2312, device=device, dtype=dtype), matrix(1160, 2312, device=device, dtype=dtype)
+    whole = moesaic.linear(x, weight, out_dtype=FP32)
+    shifted = functional.pad(weight, (1, 0))[:, 1:]
+    for count, each in itertools.product((1, 5, 33, 130, 700), (weight, shifted, transposed(weight))):
+        assert_same_bits(moesaic.linear(x[9 : 9 + count], each, out_dtype=FP32), whole[9 : 9 + count])
+
+
+def test_expanded_operands(device, dtype):
+    arguments = grouped_arguments([3, 40], [3, 40], dtype, device, n=72, lead=0, tail=0)
+    for name, part in [("weight", (slice(1),)), ("weight", (slice(2), slice(1))), ("rows", (slice(1),))]:
+        expanded = arguments[name][part].expand_as(arguments[name])
+        results = (
+            moesaic.grouped_linear(**arguments | {name: each}) for each in (expanded, expanded.contiguous())
+        )
+        assert_same_bits(*results)
+
+
+@gpu_only
+def test_a_captured_product_follows_its_offsets(device, dtype):
+    arguments = grouped_arguments([300, 0, 20], [300, 0, 20], dtype, device, n=136, lead=0, tail=0)
+    moesaic.grouped_linear(**arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = moesaic.grouped_linear(**arguments)
+    arguments["offsets"].copy_(torch.tensor([4, 5, 290, 290]))
+    graph.replay()
+    assert_same_bits(y, moesaic.grouped_linear(**arguments))
+
+
 def test_a_frozen_weight_gets_no_gradient_and_its_input_is_not_kept(device):
     x, weight = normal(2, 1024, device=device).requires_grad_(), matrix(3, 1024, 1024, device=device)
     offsets = torch.tensor([0, 1, 1, 2], device=device)
@@ -127,14 +162,15 @@ def grouped_arguments(loads, room, dtype, device, n=70, k=96, lead=2, tail=3):
     }
 
 
-LOADS = [[3, 0, 5, 0], [0, 0, 0], [1] * 40, [0, 401, 7, 64, 65], [4200, 1]]
+LOADS = [[3, 0, 5, 0], [0, 0, 0], [1] * 40, [0, 401, 7, 64, 65], [4200, 1], [2, 0, 0] * 100]
 
 
 @pytest.mark.parametrize("loads", LOADS, ids=lambda loads: str(loads[:5]))
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("layout", [torch.clone, transposed])
-def test_grouped_linear_matches_float64_and_reads_no_other_row(device, dtype, loads, padded, layout):
-    arguments = grouped_arguments(loads, [load + 3 * padded for load in loads], dtype, device)
+@pytest.mark.parametrize("n", [70, 200])
+def test_grouped_linear_matches_float64_and_reads_no_other_row(device, dtype, loads, padded, layout, n):
+    arguments = grouped_arguments(loads, [load + 3 * padded for load in loads], dtype, device, n)
     assert_matches_float64("grouped_linear", arguments | {"weight": layout(arguments["weight"])})
 
 
@@ -199,11 +235,20 @@ def test_two_experts_2_to_the_31_elements_apart(device):
     ],
     ids=str,
 )
-def test_bad_offsets_and_counts_are_refused(device, name, wrong):
-    rows = normal(*((6,) if "offsets" in wrong else (2, 3)), 8, device=device)
+def test_bad_offsets_and_counts_are_refused_or_give_nan(device, dtype, name, wrong):
+    rows = normal(*((6,) if "offsets" in wrong else (2, 3)), 8, device=device, dtype=dtype)
     given = {key: torch.tensor(values, device=device) for key, values in wrong.items()}
-    with pytest.raises(ValueError, match=name):
-        moesaic.grouped_linear(rows, matrix(2, 4, 8, device=device), **given)
+    weight = matrix(2, 8, 8, device=device, dtype=dtype)
+    if device == "cpu" or len(wrong.get("offsets", ())) == 2:
+        with pytest.raises(ValueError, match=name):
+            moesaic.grouped_linear(rows, weight, **given)
+    elif "offsets" in wrong:
+        arguments = {"rows": rows, "weight": weight, "bias": normal(2, 8, device=device, dtype=dtype)}
+        (y,), gradients = evaluate(moesaic.grouped_linear, arguments | given, list(arguments))
+        assert all(each.isnan().all() for each in (y, *gradients.values()))
+    else:
+        bad = [not 0 <= count <= 3 for count in wrong["counts"]]
+        assert moesaic.grouped_linear(rows, weight, **given)[bad.index(True)].isnan().all()
 
 
 def test_rows_of_the_other_layout_and_too_many_experts_are_refused(device):
@@ -213,4 +258,6 @@ def test_rows_of_the_other_layout_and_too_many_experts_are_refused(device):
     with pytest.raises(ValueError, match="rows"):
         moesaic.grouped_linear(rows[0], weight, counts=torch.tensor([1, 1], device=device))
     with pytest.raises(ValueError, match="4096"):
-        moesaic.grouped_linear(rows[0], weight[:1].expand(4097, 4, 8), torch.zeros(4098, dtype=torch.int32))
+        moesaic.grouped_linear(
+            rows[0], weight[:1].expand(4097, 4, 8), torch.zeros(4098, dtype=torch.int32, device=device)
+        )

@@ -50,7 +50,16 @@ def saved_for_backward(call):
 
 
 def unreadable_except(weight, experts, expert_stride=None):
-    """A copy of `weight` [E, ...] on the CPU, that faults on any access outside the pages of `experts`."""
+    """A copy of `weight` [E, ...] that faults on any access outside the pages of `experts`.
+
+    A GPU cannot be made to fault, so there the other experts are NaN.
+    """
+    if weight.is_cuda:
+        strides = (expert_stride or weight[0].numel(), *weight[0].stride())
+        copy = torch.empty_strided(weight.shape, strides, dtype=weight.dtype, device=weight.device)
+        for expert in range(len(weight)):
+            copy[expert] = weight[expert] if expert in experts else torch.nan
+        return copy
     size = weight.element_size()
     pages = -(-weight[0].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     stride = expert_stride or pages // size

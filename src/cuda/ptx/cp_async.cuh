@@ -17,6 +17,16 @@ __device__ __forceinline__ void cp_async(void* shared, const void* global, bool 
                : "memory");
 }
 
+// Copies the first `bytes` of 16 to an address in shared memory, and zeros after them.
+__device__ __forceinline__ void cp_async_bytes(uint32_t shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_word(uint32_t shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
+}
+
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are still under way.

@@ -6,14 +6,6 @@
 namespace moesaic::gpu {
 namespace {
 
-// Asking the runtime for it saves linking libcuda, which a machine without a GPU lacks.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
-  return reinterpret_cast<Function*>(function);
-}
-
 struct Driver {
   decltype(&cuCtxGetCurrent) get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   decltype(&cuCtxSetCurrent) set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");

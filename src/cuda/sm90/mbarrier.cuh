@@ -19,6 +19,20 @@ struct Mbarrier {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state, bytes);
   }
+  // On the same barrier of a block of the cluster. It publishes no writes to that block, and so needs no
+  // fence.
+  __device__ __forceinline__ void arrive_in_block(int block) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
+        "[remote]; }" ::"r"(shared_address(this)),
+        "r"(block)
+        : "memory");
+  }
+  // Arrives once this thread's earlier cp.async copies have landed.
+  __device__ __forceinline__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
   // Only the phase's parity is compared, so no more than one later phase may have begun.
   __device__ __forceinline__ void wait(uint32_t phase) {
     // With the loop in C++, ptxas 13.0 puts the address in a uniform register, and racecheck misses the wait.
@@ -29,5 +43,10 @@ struct Mbarrier {
         : "memory");
   }
 };
+
+// Lets the cluster's barrier publish the mbarriers that this thread initialized.
+__device__ __forceinline__ void fence_mbarrier_init() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+}
 
 }  // namespace moesaic::gpu

@@ -3,6 +3,9 @@
 namespace moesaic {
 namespace {
 
+constexpr int64_t kMaxRows = INT32_MAX - 4095;
+constexpr int64_t kMaxWidth = int64_t{1} << 28;
+
 void check_quantized(Call& call, const Weight& weight, const WeightNames& names) {
   const Dims& shape = weight.values.shape;
   call.require(weight.values.dtype == DType::Float8E4M3, names.codes, " must be float8_e4m3fn, got ",
@@ -16,7 +19,22 @@ void check_quantized(Call& call, const Weight& weight, const WeightNames& names)
 }
 
 int64_t group_stride(const View& view) {
-  return view.shape.rank() == 3 ? view.strides[0] * size_of(view.dtype) : 0;
+  return view.shape.rank() == 3 && view.shape[0] > 1 ? view.strides[0] * size_of(view.dtype) : 0;
+}
+
+// The CUDA kernels count rows, and the bytes of one, in 32 bits.
+void check_sizes(const Call& call, int64_t rows, int64_t width) {
+  call.require(rows <= kMaxRows && width <= kMaxWidth, "a matrix must have at most ", kMaxRows,
+               " rows of at most ", kMaxWidth, " values, got ", rows, " of ", width);
+}
+
+// CUDA needs evenly spaced rows, and its fast kernels need them aligned and apart.
+bool suits_cuda(const View& view) {
+  if (!is_readable(view, 1, 1)) return false;
+  const Rows rows = rows_of(view);
+  const int64_t bytes = view.shape[-1] * size_of(view.dtype);
+  return rows.is_flat() && rows.stride >= bytes && rows.stride <= INT32_MAX &&
+         (rows.aligned() || bytes % 16 != 0);
 }
 
 }  // namespace
@@ -40,7 +58,13 @@ Result weight_gradient(Call& call, const Output& gradient, const char* name, con
   return {call.output(gradient, name, dtype, weight.values.shape), dtype};
 }
 
-RowMatrix row_matrix(Call& call, const View& view) { return {call.rows(view), view.dtype, view.shape[-1]}; }
+RowMatrix row_matrix(Call& call, const View& view) {
+  check_sizes(call, view.shape.without_last().product(), view.shape[-1]);
+  if (!call.on_cuda() || suits_cuda(view)) return {call.rows(view), view.dtype, view.shape[-1]};
+  const Rows rows{.data = static_cast<const char*>(call.dense(view)),
+                  .stride = view.shape[-1] * size_of(view.dtype)};
+  return {rows, view.dtype, view.shape[-1]};
+}
 
 RowMatrix row_matrix(Call& call, const QuantizedRows& rows) {
   const View scales = is_addressable(rows.scales, 1) ? rows.scales : call.readable(rows.scales);
@@ -53,13 +77,16 @@ WeightMatrix weight_matrix(Call& call, const Weight& weight) {
   const View& view = weight.values;
   const auto is_contiguous = [&](int axis) { return view.shape[axis] <= 1 || view.strides[axis] == 1; };
   const bool k_major = weight.scales || is_contiguous(-1) || !is_contiguous(-2);
-  const View read = k_major ? call.readable(view) : view;
+  check_sizes(call, 0, larger(view.shape[-2], view.shape[-1]));
+  // Codes must reach wgmma whatever their place, or their bits would depend on it.
+  const View read = k_major ? call.readable(view, 1, weight.scales && call.on_cuda() ? 16 : 1) : view;
+  const int outer = k_major ? -2 : -1;
   WeightMatrix matrix{.data = static_cast<const char*>(read.data),
                       .dtype = view.dtype,
                       .n = view.shape[-2],
                       .k = view.shape[-1],
                       .k_major = k_major,
-                      .stride = read.strides[k_major ? -2 : -1] * size_of(view.dtype),
+                      .stride = (view.shape[outer] > 1 ? read.strides[outer] : 0) * size_of(view.dtype),
                       .group_stride = group_stride(read)};
   if (const auto& scales = weight.scales) {
     const Rows rows{.data = static_cast<const char*>(scales->data),
@@ -71,6 +98,7 @@ WeightMatrix weight_matrix(Call& call, const Weight& weight) {
 }
 
 TileMemory tile_memory(Call& call, int64_t rows, int64_t n, int64_t k, bool backward) {
+  if (call.on_cuda()) return {};
   // Among the three products of a backward pass, each size takes each role.
   TileMemory memory = backward ? TileMemory::fitting(larger(rows, n), larger(n, k), larger(rows, n))
                                : TileMemory::fitting(rows, n, k);

@@ -14,6 +14,10 @@ struct RowGroups {
   int64_t count = 1;
   Values offsets;
   Values counts;
+  // For CUDA: whether `plan_dispatch` made them, so that they need no check, and whether a product has used
+  // them since, so that the next may read them before its PDL wait.
+  bool from_plan = false;
+  bool settled = false;
 
   MOESAIC_HOST_DEVICE int64_t start(int64_t group) const {
     return offsets ? offsets.index(group) : group * (rows / count);
@@ -83,6 +87,24 @@ struct Result {
   DType dtype;
 };
 
+// SwiGLU on the results of a product, before they leave the chip. All matrices are dense and aligned, with
+// the dtype of the product and a row for each of its rows.
+struct FusedSwiglu {
+  // Forward, the product gives the gates and their partners. Backward, it gives the gradient of the
+  // activation before its weight, and is not stored.
+  enum class Mode : uint8_t { None, Forward, Backward };
+  static constexpr int kDotColumns = 128;
+
+  Mode mode = Mode::None;
+  float limit = kInfinity;
+  void* activated = nullptr;  // backward, it is optional and weighted
+  const void* hidden = nullptr;
+  const void* weights = nullptr;
+  DType weights_dtype = DType::Float32;
+  void* grad_hidden = nullptr;
+  float* dots = nullptr;  // optional: the weights' gradients, as a row of terms for every kDotColumns columns
+};
+
 // y = x weight^T + bias, group by group. With offsets, the rows between the groups become zero. The gradient
 // of x is the same product with the weight transposed.
 struct GemmProblem {
@@ -91,7 +113,12 @@ struct GemmProblem {
   WeightMatrix weight;
   Result y;
   TileMemory memory;
-  Values bias = {};  // a row for each group
+  Values bias = {};           // a row for each group
+  bool fills_unowned = true;  // false if nobody reads the rows between the groups
+  FusedSwiglu swiglu = {};
+
+  // For an activation of that width.
+  bool can_fuse_swiglu(const Context& context, int64_t width) const;
 
   template <Backend>
   void run(const Context& context) const;

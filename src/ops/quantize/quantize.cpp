@@ -35,14 +35,9 @@ SwigluProblem swiglu_problem(Call& call, const View& x, const SwigluOptions& opt
                              const std::optional<View>& counts) {
   call.check_rank(x, "x", Accepts::Floating, 1);
   call.require(x.shape[-1] % 2 == 0, "x must have rows [gate | up] of even width, got shape ", x.shape);
-  Activation activation;
-  if (options.limit) {
-    call.require(*options.limit > 0, "limit must be positive, got ", *options.limit);
-    // Clamping a tensor rounds the bound to the tensor's dtype.
-    activation.limit = with_float_type(x.dtype, [&](auto type) {
-      return to_float(from_float<decltype(type)>(static_cast<float>(*options.limit)));
-    });
-  }
+  call.require(!options.limit || *options.limit > 0, "limit must be positive, got ",
+               options.limit.value_or(0));
+  Activation activation{rounded_limit(options.limit, x.dtype)};
   if (options.weights) {
     call.check(*options.weights, "weights", Accepts::Floating, x.shape.without_last());
     activation.weights = call.values(*options.weights);

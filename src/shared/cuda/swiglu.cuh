@@ -34,4 +34,21 @@ __device__ __forceinline__ Vector<T, N> activate(const Activation& activation, V
   return V::generate([&](int i) { return product[i] * weight; });
 }
 
+// Writes `count` gradients of gates, and `width` further on those of their partners. Adds the vector's part
+// of the gradient of the row's weight to `grad_weight`.
+template <bool kAligned, class T>
+__device__ __forceinline__ void store_swiglu_gradient(const Activation& activation, const Vector<T>& gate,
+                                                      const Vector<T>& up, float weight,
+                                                      const Vector<T>& grad, T* grad_gate, int64_t width,
+                                                      int64_t count, float& grad_weight) {
+  SwigluGradient<float> grads[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    grads[i] = swiglu_gradient(activation, gate[i], up[i], weight, grad[i]);
+    grad_weight += grads[i].weight;
+  }
+  store_vector<kAligned>(grad_gate, Vector<T>::generate([&](int i) { return grads[i].gate; }), count);
+  store_vector<kAligned>(grad_gate + width, Vector<T>::generate([&](int i) { return grads[i].up; }), count);
+}
+
 }  // namespace moesaic::gpu

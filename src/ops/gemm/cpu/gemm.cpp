@@ -62,7 +62,7 @@ void zero_unowned_rows(const Context& context, const RowGroups& groups, const Re
 template <>
 void GemmProblem::run<kBackend>(const Context& context) const {
   if (y.data == nullptr || weight.n == 0) return;
-  if (groups.offsets) zero_unowned_rows(context, groups, y, weight.n);
+  if (groups.offsets && fills_unowned) zero_unowned_rows(context, groups, y, weight.n);
   run_products(context, groups.count, memory, [&](int64_t group) {
     const RowRange rows = groups[group];
     return Product{.left = {x, rows.first, true},

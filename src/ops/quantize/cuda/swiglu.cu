@@ -48,22 +48,17 @@ __global__ void __launch_bounds__(kThreads)
   float grad_weight = filler;
   for (int64_t column = threadIdx.x * 8; column < forward.width; column += blockDim.x * 8) {
     const int64_t count = forward.width - column;
-    SwigluGradient<float> grads[8];
-#pragma unroll
-    for (auto& grad : grads) grad = {filler, filler};
     if (live) {
       const auto gate = load_vector<kAligned>(x + column, count);
       const auto up = load_vector<kAligned>(x + forward.width + column, count);
       const auto grad = load_vector<kAligned>(grad_y + column, count);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        grads[i] = swiglu_gradient(forward.activation, gate[i], up[i], weight, grad[i]);
-        grad_weight += grads[i].weight;
-      }
+      store_swiglu_gradient<kAligned>(forward.activation, gate, up, weight, grad, grad_x + column,
+                                      forward.width, count, grad_weight);
+    } else {
+      const auto filled = Vector<T>::generate([&](int) { return filler; });
+      store_vector<kAligned>(grad_x + column, filled, count);
+      store_vector<kAligned>(grad_x + forward.width + column, filled, count);
     }
-    store_vector<kAligned>(grad_x + column, Vector<T>::generate([&](int i) { return grads[i].gate; }), count);
-    store_vector<kAligned>(grad_x + forward.width + column,
-                           Vector<T>::generate([&](int i) { return grads[i].up; }), count);
   }
   if (problem.grad_weights == nullptr) return;
   grad_weight = reduce_block(grad_weight, Sum{});

@@ -1,0 +1,53 @@
+#include "ops/gemm/product.h"
+
+#include "ops/gemm/cuda_plan.h"
+
+namespace moesaic {
+namespace gpu {
+namespace {
+
+Factor factor_of(const RowMatrix& matrix, bool k_major) { return {matrix, k_major, matrix.rows.aligned()}; }
+
+Factor factor_of(const WeightMatrix& weight) {
+  const RowMatrix first = weight[0];
+  return {first, weight.k_major, first.rows.aligned() && weight.group_stride % 16 == 0, weight.group_stride,
+          weight.scales_group_stride};
+}
+
+UncheckedGroups unchecked(const RowGroups& groups) { return {groups, groups.rows / groups.count}; }
+
+}  // namespace
+
+Product product_of(const GemmProblem& problem) {
+  return {.groups = unchecked(problem.groups),
+          .sums_rows = false,
+          .m = static_cast<int>(problem.weight.n),
+          .fixed = static_cast<int>(problem.weight.k),
+          .a = factor_of(problem.weight),
+          .b = factor_of(problem.x, true),
+          .out = problem.y,
+          .bias = problem.bias,
+          .swiglu = problem.swiglu};
+}
+
+Product product_of(const WgradProblem& problem) {
+  return {.groups = unchecked(problem.groups),
+          .sums_rows = true,
+          .m = static_cast<int>(problem.x.width),
+          .fixed = static_cast<int>(problem.grad_y.width),
+          .a = factor_of(problem.x, false),
+          .b = factor_of(problem.grad_y, false),
+          .out = problem.grad_weight};
+}
+
+}  // namespace gpu
+
+bool GemmProblem::can_fuse_swiglu(const Context& context, int64_t width) const {
+  if (context.device.kind != Device::Kind::Cuda) return false;
+  // A slice of codes must lie within one block of scales.
+  const int multiple = weight.dtype == DType::Float8E4M3 ? gpu::kSliceRows : 8;
+  return width % multiple == 0 && y.dtype != DType::Float32 &&
+         gpu::runs_on_wgmma(gpu::product_of(*this), gpu::device_info(context));
+}
+
+}  // namespace moesaic
