@@ -10,6 +10,7 @@
 // So none of them can fail once an output has been written.
 #include "moesaic/experts.h"
 
+#include <cstring>
 #include "core/column_sum.h"
 #include "cuda/runtime/device.h"
 #include "layers/scratch.h"
@@ -20,6 +21,10 @@
 namespace moesaic {
 namespace {
 
+bool disp(const char* key) {
+  const char* t = std::getenv("MOESAIC_TUNE");
+  return t && std::strstr(t, key);
+}  // TUNE
 constexpr WeightNames kGateUp{"gate_up", "gate_up.codes", "gate_up.scales", "gate_up.master"};
 constexpr WeightNames kDown{"down", "down.codes", "down.scales", "down.master"};
 
@@ -270,10 +275,12 @@ void experts(const Context& context, const View& x, const View& ids, const View&
   const View rows = scratch_view(call, dtype, {routing.rows, sizes.hidden});
   GemmProblem second = routing.product(activation.matrix(call), weight_matrix(call, down), rows, memory);
   second.groups.settled = true;
+  if (disp("dispf")) first.x = row_matrix(call, rows);  // TUNE
 
   call.start();
   tokens.prepare(context);
   routing.sort(context);
+  if (disp("dispf")) dispatch(context, x, routing.slots, routing.picks, rows);  // TUNE
   call.run(first);
   fused ? activation.prepare(context) : activation.activate(context, hidden, {limit});
   call.run(second);
@@ -298,25 +305,31 @@ void experts_backward(const Context& context, const View& grad_y, const std::opt
   const Result grad_gate_up = weight_gradient(call, gradients.gate_up, "grad_gate_up", gate_up);
   const Result grad_down = weight_gradient(call, gradients.down, "grad_down", down);
   const TileMemory memory = layer_memory(call, routing.rows, sizes, true);
-  const RowMatrix upstream = routing.gathered(row_matrix(call, grad_y));
+  const View spare = scratch_view(call, dtype, {routing.rows, sizes.hidden}, disp("dispb"));  // TUNE
+  const RowMatrix upstream =
+      disp("dispb") ? row_matrix(call, spare) : routing.gathered(row_matrix(call, grad_y));
   const DownBackward through_down(call, routing, upstream, parameters, saved, gradients, memory);
   const View grad_rows = scratch_view(call, dtype, {routing.rows, sizes.hidden}, bool{gradients.x});
   const RowMatrix grad_hidden = row_matrix(call, through_down.grad_hidden());
   const WgradProblem down_wgrad{routing.groups(), upstream, row_matrix(call, through_down.activated()),
                                 grad_down, memory};
   const WgradProblem gate_up_wgrad{routing.groups(), grad_hidden,
-                                   x ? routing.gathered(row_matrix(call, *x)) : RowMatrix{}, grad_gate_up,
-                                   memory};
+                                   disp("dispb") ? upstream
+                                   : x           ? routing.gathered(row_matrix(call, *x))
+                                                 : RowMatrix{},
+                                   grad_gate_up, memory};
   const GemmProblem gate_up_dgrad =
       routing.product(grad_hidden, weight_matrix(call, gate_up).transposed(), grad_rows, memory);
 
   call.start();
   routing.sort(context);
+  if (disp("dispb")) dispatch(context, grad_y, routing.slots, routing.picks, spare);  // TUNE
   through_down.run(call);
   if (gradients.weights)
     dispatch_weights_backward(context, through_down.grad_row_weights(), routing.slots, routing.picks,
                               grad_weights);
   call.run(down_wgrad);
+  if (disp("dispb")) dispatch(context, *x, routing.slots, routing.picks, spare);  // TUNE
   call.run(gate_up_wgrad);
   call.run(gate_up_dgrad);
   if (gradients.x) dispatch_backward(context, grad_rows, routing.slots, routing.picks, grad_x);

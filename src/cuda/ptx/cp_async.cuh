@@ -17,10 +17,13 @@ __device__ __forceinline__ void cp_async(void* shared, const void* global, bool 
                : "memory");
 }
 
-// Copies the first `bytes` of 16 to an address in shared memory, and zeros after them.
-__device__ __forceinline__ void cp_async_bytes(uint32_t shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes)
-               : "memory");
+// The same without a hint, to an address in shared memory, for data that is read again.
+__device__ __forceinline__ void cp_async_or_zero(uint32_t shared, const void* global, bool present) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, "
+      "absent; }" ::"r"(shared),
+      "l"(global), "r"(uint32_t{present})
+      : "memory");
 }
 
 __device__ __forceinline__ void cp_async_word(uint32_t shared, const void* global) {

@@ -30,6 +30,12 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Brings a sector into L1, which a prefetch does not. ptxas would drop a load whose value nothing uses, so a
+// value that no index has is made to stall the thread for a moment.
+__device__ __forceinline__ void load_and_discard(const int32_t* index) {
+  if (*index == INT32_MIN) __nanosleep(0);
+}
+
 // These two are predicated, because a branch would keep the compiler from scheduling across the store.
 __device__ __forceinline__ void store_if(bool wanted, void* global, const uint32_t (&words)[4]) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5}; }" ::"r"(

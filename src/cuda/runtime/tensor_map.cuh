@@ -19,17 +19,20 @@ struct MatrixStack {
   int64_t matrix_stride = 0;
 };
 
-// A box's coordinates are its column, its row and its matrix.
+// A box's coordinates are its column, its row, its matrix and 0.
 CUtensorMap tensor_map(const Context& context, const MatrixStack& stack, int box_rows);
 
-// A map of one matrix, for boxes that end at a row of the kernel's choice. It describes every window of
-// `box_rows` rows, each by the row before which it ends. A box that starts inside a window is cut off at its
-// end.
+// A map of one matrix, for boxes that end at a row of the kernel's choice. Its second dimension is a window
+// of kRaggedWindow rows, at whose end a box is cut off. The third moves that window down by any number of
+// rows, and the fourth moves it back by its own length, through an offset that wraps around 2^64.
 CUtensorMap ragged_tensor_map(const Context& context, const MatrixStack& matrix, int box_rows);
 
-// The coordinates, in such a map, of a box whose first `count` rows are those from `first` on.
-__device__ __forceinline__ int3 ragged_box(int column, int first, int count, int box_rows) {
-  return {column, box_rows - count, first + count};
+inline constexpr int kRaggedWindow = 1 << 30;
+
+// The coordinates, in such a map, of a box with the rows from `first` on, and zeros after `count` of them.
+__device__ __forceinline__ int4 ragged_box(int column, int first, int count) {
+  count = min(count, 256);
+  return make_int4(column, kRaggedWindow - count, first + count, kRaggedWindow);
 }
 
 }  // namespace moesaic::gpu

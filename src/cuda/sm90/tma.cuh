@@ -18,30 +18,38 @@ __device__ __forceinline__ void tma_load(void* shared, const void* global, int b
       : "memory");
 }
 
-// Copies a box of a tensor map, which is a __grid_constant__ parameter, to an address in shared memory.
-__device__ __forceinline__ void tma_load_box(uint32_t shared, const CUtensorMap& map, int3 box,
+// True in one lane of the warp, always the same. Unlike after a test of the lane's number, the compiler knows
+// that only one issues what follows.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// Copies a box of a tensor map, which is a __grid_constant__ parameter, to an address in shared memory. A
+// multicast goes to that address and that barrier in both blocks of a cluster of two.
+template <bool kMulticast>
+__device__ __forceinline__ void tma_load_box(uint32_t shared, const CUtensorMap& map, int4 box,
                                              Mbarrier& barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
-      "{%2, %3, %4}], [%5], %6;" ::"r"(shared),
-      "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(shared_address(&barrier)), "l"(policy)
-      : "memory");
+  if constexpr (kMulticast) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
+        "cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(shared),
+        "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(shared_address(&barrier)),
+        "h"(uint16_t{0b11}), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+        "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared),
+        "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(box.w), "r"(shared_address(&barrier)), "l"(policy)
+        : "memory");
+  }
 }
 
-// The same, to that address and that barrier in both blocks of a cluster of two.
-__device__ __forceinline__ void tma_multicast_box(uint32_t shared, const CUtensorMap& map, int3 box,
-                                                  Mbarrier& barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
-      "cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared),
-      "l"(&map), "r"(box.x), "r"(box.y), "r"(box.z), "r"(shared_address(&barrier)), "h"(uint16_t{0b11}),
-      "l"(policy)
-      : "memory");
-}
-
-__device__ __forceinline__ void tma_prefetch_box(const CUtensorMap& map, int3 box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(box.x),
-               "r"(box.y), "r"(box.z));
+__device__ __forceinline__ void tma_prefetch_box(const CUtensorMap& map, int4 box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(box.x),
+               "r"(box.y), "r"(box.z), "r"(box.w));
 }
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {

@@ -17,18 +17,26 @@ inline constexpr int kWarpgroup = 128;
 template <bool kKMajor>
 class WgmmaOperand {
  public:
-  __device__ __forceinline__ explicit WgmmaOperand(uint32_t address) : units_((address & 0x3ffff) >> 4) {}
+  __device__ __forceinline__ explicit WgmmaOperand(uint32_t address)
+      : low_word_(kNextBlock | (address & 0x3ffff) >> 4) {}
+
+  __device__ __forceinline__ WgmmaOperand after(uint32_t bytes) const {
+    WgmmaOperand moved = *this;
+    moved.low_word_ += bytes >> 4;
+    return moved;
+  }
 
   // The descriptor of the operand's part in one of the four instructions that use up a row.
   __device__ __forceinline__ uint64_t descriptor(int instruction) const {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
     constexpr uint64_t kEightRows = uint64_t{1024 >> 4} << 32;
-    constexpr uint32_t kNextBlock = (kKMajor ? 1 : 8192 >> 4) << 16;
-    return kSwizzle128 | kEightRows | (kNextBlock + units_ + instruction * ((kKMajor ? 32 : 2048) >> 4));
+    return kSwizzle128 | kEightRows | (low_word_ + instruction * ((kKMajor ? 32 : 2048) >> 4));
   }
 
  private:
-  uint32_t units_;
+  static constexpr uint32_t kNextBlock = (kKMajor ? 1 : 8192 >> 4) << 16;
+
+  uint32_t low_word_;  // of the descriptor
 };
 
 // d = a b, or d += a b, for 64 x kN results and 32 bytes of k. Warp w holds rows 16 w to 16 w + 15. Of each 8

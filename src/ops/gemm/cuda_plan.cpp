@@ -1,5 +1,6 @@
 #include "ops/gemm/cuda_plan.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -36,9 +37,11 @@ int64_t expected_n(const Product& product) {
 // The most tiles that any loads can make.
 int64_t max_tiles(const Product& product, const Tiling& tiling) {
   const RowGroups& groups = product.groups.given;
-  if (product.sums_rows) return groups.count * tiles_of(product.fixed, tiling.n_step) * tiling.m_tiles;
+  const int64_t m_tiles = round_up(tiling.m_tiles, tiling.multicast == Multicast::B ? 2 : 1);
+  const int pair = tiling.multicast == Multicast::A ? 2 : 1;
+  if (product.sums_rows) return groups.count * tiles_of(product.fixed, pair * tiling.n_step) * pair * m_tiles;
   const int64_t live = smaller(groups.count, groups.rows);
-  return (live + (groups.rows - live) / tiling.n_step) * tiling.m_tiles;
+  return (live + (groups.rows - live) / (int64_t{pair} * tiling.n_step)) * pair * m_tiles;
 }
 
 // Blocks stride over the tiles, whose number only the device knows.
@@ -53,6 +56,7 @@ ProductPlan plan_fp32(const Product& product, const DeviceInfo& device) {
   const ProductPlan large = plan_with(product, device, Kernel::Fp32, kFp32Large);
   const ProductPlan medium = plan_with(product, device, Kernel::Fp32, kFp32Medium);
   const ProductPlan small = plan_with(product, device, Kernel::Fp32, kFp32Small);
+  if (!product.is_plain()) return medium;
   if (tune("fp32=", -1) >= 0) return tune("fp32=", 0) == 0 ? small : tune("fp32=", 0) == 1 ? medium : large;
   if (large.blocks >= device.multiprocessors && expected_n(product) > 24) return large;
   const bool is_long = !product.sums_rows && product.a.k_major && product.fixed >= kFp32Small.k / 2;
@@ -73,28 +77,41 @@ struct WgmmaTile {
   WgmmaShape shape;
   int slice_rows;
   int n_step;
+  Multicast multicast = Multicast::None;
 
   int m_step() const { return shape.tile_slices() * slice_rows; }
 };
 
 WgmmaShape large_shape(const Product& product) {
-  return product.b.is_quantized() ? kCooperativeShape : kPingPongShape;
+  return product.b.is_quantized() ? kQuantizedShape : kPingPongShape;
+}
+WgmmaShape narrow_shape(const Product& product) {
+  return product.b.is_quantized() ? kNarrowQuantizedShape : kNarrowShape;
 }
 
 // A rough count of the cycles of the busiest block, for a single group. A step of k is bound by the tensor
-// cores, by the rate at which one multiprocessor reads L2, or by its barriers.
+// cores, by what one multiprocessor can take in, by what L2 can give to all of them, or by its barriers.
 int64_t estimated_cycles(const Product& product, const WgmmaTile& tile, int multiprocessors) {
-  constexpr int kBytesPerCycle = 56;
-  constexpr int kMinStepCycles = 150;
+  constexpr int kBlockBytesPerCycle = 56;
+  constexpr int kL2BytesPerCycle = 3600;
+  constexpr int kStageCycles = 300;
+  constexpr int kClusterCycles = 500;
   const int64_t rows = product.groups.given.rows;
-  const int64_t n_tiles = ceil_div(rows, tile.n_step);
-  const int64_t n = ceil_div(round_up(rows, kGranule), n_tiles);
+  const int m_sharers = tile.multicast == Multicast::A ? 2 : 1;
+  const int n_sharers = tile.multicast == Multicast::B ? 2 : 1;
+  const int64_t n_tiles = round_up(ceil_div(rows, tile.n_step), m_sharers);
+  const int64_t tiles = n_tiles * round_up(tiles_of(product.m, tile.m_step()), n_sharers);
+  const int64_t waves = ceil_div(tiles, multiprocessors);
+  const int64_t n = waves > 2 ? ceil_div(rows, n_tiles) : round_up(ceil_div(rows, n_tiles), kGranule);
+  const int64_t from_l2 =
+      (tile.m_step() / m_sharers + smaller(n, rows) / n_sharers) * kStepBytes * ceil_div(tiles, waves);
+  const int64_t step = std::max({tile.shape.tile_slices() * larger(2 * n, 128 + n),
+                                 (tile.m_step() + n) * kStepBytes / kBlockBytesPerCycle,
+                                 from_l2 / kL2BytesPerCycle, int64_t{kStageCycles / tile.shape.layers}});
   const int64_t steps = ceil_div(int64_t{product.fixed} * size_of(product.b.matrix.dtype), kStepBytes);
-  const int64_t step = larger<int64_t>(larger<int64_t>(2 * n * tile.shape.tile_slices(), kMinStepCycles),
-                                       (tile.m_step() + n) * kStepBytes / kBytesPerCycle);
-  const int64_t waves = ceil_div(n_tiles * tiles_of(product.m, tile.m_step()), multiprocessors);
-  const int64_t store = 8 * n * tile.shape.slices;
-  return waves * steps * step + (tile.shape == kPingPongShape ? 1 : waves) * store;
+  const int64_t store = 12 * n * tile.shape.slices;
+  return waves * steps * step + (tile.shape == kPingPongShape ? 1 : waves) * store +
+         (m_sharers * n_sharers - 1) * kClusterCycles;
 }
 
 // With one group the loads are known, so the tiles can be made to fill whole waves.
@@ -104,96 +121,122 @@ WgmmaTile dense_tile(const Product& product, int multiprocessors) {
   int64_t least = INT64_MAX;
   const auto consider = [&](WgmmaShape shape, int slice_rows) {
     int64_t n_tiles = ceil_div(rows, shape.max_n);
-    for (int attempt = 0; attempt < 8 && n_tiles <= ceil_div(rows, kGranule); ++attempt) {
-      const WgmmaTile tile{shape, slice_rows, tiles_of(rows, static_cast<int>(n_tiles))};
-      const int64_t cycles = estimated_cycles(product, tile, multiprocessors);
-      if (cycles < least) std::tie(best, least) = std::pair(tile, cycles);
+    for (int attempt = 0; attempt < 6 && n_tiles <= ceil_div(rows, kGranule); ++attempt) {
+      for (const Multicast multicast : {Multicast::None, Multicast::A, Multicast::B}) {
+        const WgmmaTile tile{shape, slice_rows, tiles_of(rows, static_cast<int>(n_tiles)), multicast};
+        const int64_t cycles = estimated_cycles(product, tile, multiprocessors);
+        if (cycles < least) std::tie(best, least) = std::pair(tile, cycles);
+      }
       n_tiles += 1 + n_tiles / 64;
     }
   };
-  consider(kFewRowsShape, kSliceRows);
-  if (product.swiglu.mode == FusedSwiglu::Mode::None) {
-    for (int slice_rows = product.a.k_major ? 16 : kSliceRows; slice_rows <= kSliceRows; slice_rows *= 2)
-      consider(kNarrowShape, slice_rows);
-  }
+  if (rows <= 1024) consider(kFewRowsShape, kSliceRows);
+  for (int slice_rows = kSliceRows; slice_rows >= 16 && product.a.k_major; slice_rows /= 2)
+    consider(narrow_shape(product), slice_rows);
   consider(large_shape(product), kSliceRows);
   return best;
 }
 
-WgmmaTile wgmma_tile(const Product& product, int multiprocessors) {
-  const WgmmaShape large = large_shape(product);
-  if (product.sums_rows) {
-    int n_step = static_cast<int>(smaller<int64_t>(large.max_n, round_up(product.fixed, kSliceRows)));
-    const int64_t m_tiles = int64_t{product.group_count()} * tiles_of(product.m, 2 * kSliceRows);
-    while (n_step > kSliceRows && m_tiles * tiles_of(product.fixed, n_step - kSliceRows) <= multiprocessors)
-      n_step -= kSliceRows;
-    return {large, kSliceRows, n_step};
+bool pairs_up(int64_t tiles) { return tiles % 2 == 0 || tiles > 8; }
+
+WgmmaTile wgrad_tile(const Product& product, int multiprocessors) {
+  WgmmaTile tile{
+      kPingPongShape, kSliceRows,
+      static_cast<int>(smaller<int64_t>(kPingPongShape.max_n, round_up(product.fixed, kSliceRows)))};
+  const int64_t m_tiles = tiles_of(product.m, tile.m_step());
+  while (tile.n_step > kSliceRows &&
+         product.group_count() * m_tiles * tiles_of(product.fixed, tile.n_step - kSliceRows) <=
+             multiprocessors)
+    tile.n_step -= kSliceRows;
+  // A gathered operand does not come by TMA, and so cannot be multicast.
+  if (!product.b.is_gathered() && pairs_up(m_tiles)) {
+    tile.multicast = Multicast::B;
+  } else if (!product.a.is_gathered() && pairs_up(tiles_of(product.fixed, tile.n_step))) {
+    tile.multicast = Multicast::A;
   }
-  if (product.group_count() == 1) return dense_tile(product, multiprocessors);
-  const int64_t n = expected_n(product);
-  if (n > 32) return {large, kSliceRows, large.max_n};
-  // Room for twice the usual load. A busier expert takes more tiles, which find its weights in L2.
-  return {kFewRowsShape, kSliceRows, n <= 4 ? 16 : n <= 16 ? 32 : 64};
+  return tile;
 }
 
-// Pairs save reads of L2, but they halve the number of tiles that can be shared out. A gathered operand does
-// not come by TMA, and so cannot be multicast.
-Multicast multicast_of(const Product& product, const Tiling& tiling, int multiprocessors) {
+WgmmaTile wgmma_tile(const Product& product, int multiprocessors) {
+  if (product.sums_rows) return wgrad_tile(product, multiprocessors);
+  if (product.group_count() == 1 && !product.b.is_gathered() &&
+      product.swiglu.mode == FusedSwiglu::Mode::None)
+    return dense_tile(product, multiprocessors);
   const int64_t n = expected_n(product);
-  if (n < 128 || max_tiles(product, tiling) < multiprocessors / 2) return Multicast::None;
-  const auto pairs_up = [](int64_t tiles) { return tiles % 2 == 0 || tiles > 16; };
-  if (!product.b.is_gathered() && pairs_up(tiling.m_tiles)) return Multicast::B;
-  return !product.a.is_gathered() && n >= 6 * int64_t{tiling.n_step} ? Multicast::A : Multicast::None;
+  // Room for twice the usual load. A busier expert takes more tiles, which find its weights in L2.
+  if (n <= 32) return {kFewRowsShape, kSliceRows, n <= 4 ? 16 : n <= 16 ? 32 : 64};
+  const WgmmaShape shape = large_shape(product);
+  WgmmaTile tile{shape, kSliceRows, shape.max_n};
+  if (n < 128) return tile;
+  if (!product.b.is_gathered() && pairs_up(tiles_of(product.m, tile.m_step()))) {
+    tile.multicast = Multicast::B;
+  } else if (n > shape.max_n) {
+    tile.multicast = Multicast::A;
+  }
+  return tile;
 }
 
 WgmmaPipeline pipeline_of(const Product& product, const WgmmaTile& tile, const DeviceInfo& device) {
   constexpr int kSwizzleBytes = 1024;
-  WgmmaPipeline pipeline{tile.shape, tile.slice_rows, static_cast<int>(round_up(tile.n_step, kGranule))};
+  WgmmaPipeline pipeline{
+      tile.shape, tile.slice_rows,
+      static_cast<int>(round_up(
+          tile.n_step, product.b.is_gathered() && tile.n_step > kGranule ? 2 * kGranule : kGranule))};
   pipeline.b_offset = tile.m_step() * kStepBytes;
   pipeline.scales_offset = pipeline.b_offset + pipeline.b_capacity * kStepBytes;
-  pipeline.stage_bytes = pipeline.scales_offset + (product.b.is_quantized() ? kSwizzleBytes : 0);
+  pipeline.layer_bytes = pipeline.scales_offset + (product.b.is_quantized() ? kSwizzleBytes : 0);
+  pipeline.stage_bytes = tile.shape.layers * pipeline.layer_bytes;
   // wgmma reads all 64 rows of a slice, so the last stage needs room after it.
   const int spare = (kSliceRows - tile.slice_rows) * kStepBytes;
+  const int reserved = static_shared_bytes(tile.shape.consumers) + spare;
   // With few rows, the next kernel's block fits beside this one, and fetches its weights meanwhile.
-  const bool shares = tune("half=", tile.shape.consumers == 1 && expected_n(product) <= 32) != 0;
-  const int room = (shares ? device.shared_bytes / 2 - kSwizzleBytes : device.shared_bytes) -
-                   static_shared_bytes(tile.shape.consumers) - spare;
-  pipeline.stages = smaller(room / pipeline.stage_bytes, tune("stages=", kMaxStages));
+  const int half = device.shared_bytes / 2 - kSwizzleBytes - reserved;
+  const bool shares = tune("half=", tile.shape.consumers == 1 && expected_n(product) <= 2 &&
+                                        half >= 4 * pipeline.stage_bytes) != 0 &&
+                      half >= 2 * pipeline.stage_bytes;
+  pipeline.stages = smaller((shares ? half : device.shared_bytes - reserved) / pipeline.stage_bytes,
+                            tune("stages=", kMaxStages));
   pipeline.shared_bytes = pipeline.stages * pipeline.stage_bytes + spare;
+  pipeline.gathers = (product.a.is_gathered() || product.b.is_gathered()) && tune("fence=", 1) != 0;
   pipeline.streams_a = tune("stream=", !product.sums_rows && expected_n(product) <= tile.n_step) != 0;
   const RowGroups& groups = product.groups.given;
-  pipeline.starts_early = (groups.settled || !(groups.offsets || groups.counts)) && tune("early=", 1) != 0;
-  pipeline.flags = tune("flags=", 0);
+  const bool is_dense = !groups.offsets && !groups.counts;
+  pipeline.starts_early = (groups.settled || is_dense) && tune("early=", 1) != 0;
+  pipeline.triggers_early = tune("trig=", is_dense) != 0;
+  pipeline.prefetched_steps =
+      pipeline.starts_early && pipeline.streams_a ? tune("pre=", pipeline.stages * tile.shape.layers) : 0;
   return pipeline;
 }
 
 ProductPlan plan_wgmma(const Product& product, const DeviceInfo& device) {
   WgmmaTile tile = wgmma_tile(product, device.multiprocessors);
-  if (const int shape = tune("shape=", -1); shape >= 0 && !product.sums_rows) {
-    const WgmmaShape shapes[] = {kNarrowShape, kFewRowsShape, large_shape(product)};
+  const bool g = product.a.is_gathered() || product.b.is_gathered();
+  if (const int shape = tune(g ? "gshp=" : "shape=", -1); shape >= 0 && !product.sums_rows) {
+    const WgmmaShape shapes[] = {narrow_shape(product), kFewRowsShape, large_shape(product),
+                                 kCooperativeShape};
     tile = {shapes[shape], tune("rows=", 64), shapes[shape].max_n};
   }
-  tile.n_step = tune("step=", tile.n_step);
+  tile.n_step = tune(g ? "gstp=" : "step=", tile.n_step);
+  tile.multicast = static_cast<Multicast>(tune(g ? "gcst=" : "cast=", static_cast<int>(tile.multicast)));
   const int halves = product.swiglu.mode == FusedSwiglu::Mode::Forward ? 2 : 1;
   Tiling tiling{tile.m_step() / halves, tiles_of(product.m / halves, tile.m_step() / halves), tile.n_step,
                 product.sums_rows ? kSliceRows : kGranule};
-  if (tile.shape.consumers > 1) tiling.multicast = multicast_of(product, tiling, device.multiprocessors);
-  if (const int cast = tune("cast=", -1); cast >= 0 && tile.shape.consumers > 1) {
-    tiling.multicast = cast == 0                 ? Multicast::None
-                       : product.b.is_gathered() ? (cast == 2 ? Multicast::None : Multicast::A)
-                       : product.a.is_gathered() ? Multicast::B
-                       : cast == 3               ? Multicast::A
-                                                 : Multicast::B;
-  }
+  tiling.multicast = tile.multicast;
   tiling.band = tune("band=", tiling.band);
   const int cluster = tiling.multicast == Multicast::None ? 1 : 2;
-  const int64_t blocks = smaller<int64_t>(round_up(max_tiles(product, tiling), cluster),
+  const int64_t blocks = smaller<int64_t>(max_tiles(product, tiling),
                                           tune("blocks=", device.multiprocessors / cluster * cluster));
   if (tune("show=", 0) != 0)
-    std::printf("[slices %d n %d rows %d step %d cast %d blocks %d]", tile.shape.slices, tile.shape.max_n,
-                tile.slice_rows, tile.n_step, static_cast<int>(tiling.multicast), static_cast<int>(blocks)),
+    std::printf("[s%d/%d r%d n%d c%d b%d]", tile.shape.slices, tile.shape.max_n, tile.slice_rows, tile.n_step,
+                static_cast<int>(tiling.multicast), static_cast<int>(blocks)),
         std::fflush(stdout);
   return {Kernel::Wgmma, multiplied_dtype(product), tiling, blocks, {}, pipeline_of(product, tile, device)};
+}
+
+// The gather counts vectors in 32 bits.
+bool can_load(const Product& product, const Factor& factor) {
+  const int64_t tokens = factor.is_gathered() ? product.groups.given.rows / factor.matrix.top_k : 0;
+  return factor.aligned && tokens * (factor.matrix.rows.stride / 16) <= INT32_MAX;
 }
 
 }  // namespace
@@ -204,7 +247,8 @@ bool runs_on_wgmma(const Product& product, const DeviceInfo& device) {
   const bool can_store =
       product.a.is_quantized() || product.out.dtype == dtype || product.out.dtype == DType::Float32;
   return device.wgmma && has_work && can_store && dtype == product.b.matrix.dtype &&
-         dtype != DType::Float32 && product.a.aligned && product.b.aligned && tune("mma=", 0) == 0;
+         dtype != DType::Float32 && can_load(product, product.a) && can_load(product, product.b) &&
+         tune("mma=", 0) == 0;
 }
 
 ProductPlan plan_product(const Product& product, const DeviceInfo& device) {

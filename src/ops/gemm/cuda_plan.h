@@ -32,37 +32,43 @@ struct WgmmaShape {
   // Whether two consumers share each tile. Otherwise they take turns, and one stores while the other
   // multiplies.
   bool cooperative = false;
+  int layers = 1;  // the steps of k in a stage. Several share the cost of its barriers
 
   constexpr int tile_slices() const { return cooperative ? slices * consumers : slices; }
   constexpr bool operator==(const WgmmaShape&) const = default;
 };
 
 inline constexpr int kSliceRows = 64;
-inline constexpr int kStepBytes = 128;  // of k, in a stage of the pipeline
+inline constexpr int kStepBytes = 128;  // of k, in a step
 inline constexpr int kSliceBytes = kSliceRows * kStepBytes;
-inline constexpr int kMaxStages = 24;
+inline constexpr int kMaxStages = 16;
 
 // Beside the stages: their barriers, and each consumer's buffer for its results.
 constexpr int static_shared_bytes(int consumers) { return consumers == 1 ? 10 << 10 : 18 << 10; }
 
-inline constexpr WgmmaShape kNarrowShape{1, 64, 1};
+inline constexpr WgmmaShape kNarrowShape{1, 64, 1, false, 3};
+inline constexpr WgmmaShape kNarrowQuantizedShape{1, 64, 1};
 inline constexpr WgmmaShape kFewRowsShape{2, 64, 1};
 inline constexpr WgmmaShape kPingPongShape{2, 192, 2};
-inline constexpr WgmmaShape kCooperativeShape{2, 128, 2, true};
+inline constexpr WgmmaShape kCooperativeShape{2, 160, 2, true};
+inline constexpr WgmmaShape kQuantizedShape{2, 128, 2, true};
 
-// A stage holds the slices of a, then b, and then for e4m3 their scales.
+// Each layer of a stage holds the slices of a, then b, and then for e4m3 their scales.
 struct WgmmaPipeline {
   WgmmaShape shape;
   int slice_rows;  // those that are loaded, of the 64
   int b_capacity;
   int b_offset;
   int scales_offset;
+  int layer_bytes;
   int stage_bytes;
   int stages;
   int shared_bytes;
-  bool streams_a;     // whether a is read once, and so need not stay in L2
-  bool starts_early;  // whether the groups may be read before the kernel ahead has ended
-  int flags;
+  int prefetched_steps;  // of the first tile's weights, before the PDL wait
+  bool gathers;
+  bool streams_a;       // whether a is read once, and so need not stay in L2
+  bool starts_early;    // whether the groups may be read before the PDL wait
+  bool triggers_early;  // whether the next kernel may start at once, or only after the last load
 };
 
 // The tiles of the other two kernels: m, n and k.

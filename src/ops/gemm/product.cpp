@@ -6,12 +6,16 @@ namespace moesaic {
 namespace gpu {
 namespace {
 
-Factor factor_of(const RowMatrix& matrix, bool k_major) { return {matrix, k_major, matrix.rows.aligned()}; }
+Factor factor_of(const RowMatrix& matrix, bool k_major) {
+  return {matrix, k_major, matrix.rows.aligned() && matrix.width * size_of(matrix.dtype) % 16 == 0};
+}
 
 Factor factor_of(const WeightMatrix& weight) {
-  const RowMatrix first = weight[0];
-  return {first, weight.k_major, first.rows.aligned() && weight.group_stride % 16 == 0, weight.group_stride,
-          weight.scales_group_stride};
+  Factor factor = factor_of(weight[0], weight.k_major);
+  factor.aligned &= weight.group_stride % 16 == 0;
+  factor.group_stride = weight.group_stride;
+  factor.scales_group_stride = weight.scales_group_stride;
+  return factor;
 }
 
 UncheckedGroups unchecked(const RowGroups& groups) { return {groups, groups.rows / groups.count}; }

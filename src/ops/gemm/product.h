@@ -12,7 +12,7 @@ namespace moesaic::gpu {
 struct Factor {
   RowMatrix matrix;
   bool k_major;  // whether k runs along a row
-  bool aligned;  // whether every row starts on a multiple of 16 bytes
+  bool aligned;  // whether every row starts and ends on a multiple of 16 bytes
   int64_t group_stride = 0;
   int64_t scales_group_stride = 0;
 
@@ -68,6 +68,10 @@ struct Product {
   Values bias = {};
   FusedSwiglu swiglu = {};
 
+  bool is_plain() const {
+    return a.aligned && b.aligned && !a.is_gathered() && !b.is_gathered() && !a.is_quantized() &&
+           !b.is_quantized();
+  }
   MOESAIC_HOST_DEVICE int group_count() const { return static_cast<int>(groups.given.count); }
   MOESAIC_HOST_DEVICE int64_t out_row(int group, int n) const {
     return sums_rows ? int64_t{group} * fixed + n : n;

@@ -33,51 +33,60 @@ __device__ __noinline__ Vector<float, 4> load_any(const Factor& factor, int grou
       [&](int i) { return i < count ? load_float(row, factor.matrix.dtype, column + i) : 0.F; });
 }
 
-// One operand's kExtent x kDepth values of each step.
-template <int kExtent, int kDepth, int kThreads>
+// Four fp32 values, or four 16-bit ones in the first two words. It has no branch, after which the compiler
+// would wait for them.
+__device__ __forceinline__ Vector<float, 4> load_plain(const char* from, bool is_wide, bool is_narrow) {
+  Vector<float, 4> held{};
+  asm volatile(
+      "{ .reg .pred wide, narrow; setp.ne.u32 wide, %5, 0; setp.ne.u32 narrow, %6, 0;"
+      "@narrow ld.global.v2.u32 {%0, %1}, [%4]; @wide ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(held.words[0]), "+r"(held.words[1]), "+r"(held.words[2]), "+r"(held.words[3])
+      : "l"(from), "r"(uint32_t{is_wide}), "r"(uint32_t{is_narrow}));
+  return held;
+}
+
+// One operand's kExtent x kDepth values of each step. A plain one is aligned, and neither gathered nor
+// quantized.
+template <int kExtent, int kDepth, int kThreads, bool kPlain>
 class Operand {
  public:
   __device__ Operand(const Factor& factor, int group, Span extent)
-      : factor_(factor),
-        group_(group),
-        extent_(extent),
-        is_plain_(factor.aligned && factor.matrix.width % 4 == 0 && !factor.is_quantized()) {}
+      : factor_(factor), group_(group), extent_(extent) {}
 
   // Plain values stay as they are until `put`, so nothing waits for them here.
   __device__ __forceinline__ void fetch(Span depth) {
     const Span rows = factor_.k_major ? extent_ : depth;
     const Span columns = factor_.k_major ? depth : extent_;
+    const bool is_wide = factor_.matrix.dtype == DType::Float32;
+    const int bytes = is_wide ? 4 : 2;
+    const char* first = factor_.row(group_, rows.first) + columns.first * bytes;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int2 at = place(pass);
-      held_[pass] = {};
-      if (at.y >= rows.count || at.x >= columns.count) continue;
-      const int source = factor_.source(rows.first + at.y);
-      const int column = columns.first + at.x;
-      if (!is_plain_) {
-        held_[pass] = load_any(factor_, group_, source, column, columns.count - at.x);
-      } else if (factor_.matrix.dtype == DType::Float32) {
-        held_[pass] =
-            Vector<float, 4>::load(reinterpret_cast<const float*>(factor_.row(group_, source)) + column);
+      const bool present = at.y < rows.count && at.x < columns.count;
+      if constexpr (kPlain) {
+        held_[pass] = load_plain(first + at.y * factor_.matrix.rows.stride + at.x * bytes, present && is_wide,
+                                 present && !is_wide);
       } else {
-        const uint2 pairs = reinterpret_cast<const uint2*>(factor_.row(group_, source))[column / 4];
-        held_[pass].words[0] = pairs.x;
-        held_[pass].words[1] = pairs.y;
+        held_[pass] = {};
+        if (present)
+          held_[pass] = load_any(factor_, group_, factor_.source(rows.first + at.y), columns.first + at.x,
+                                 columns.count - at.x);
       }
     }
   }
 
-  __device__ __forceinline__ void put(float* tile) const {
+  __device__ __forceinline__ void put(float* tile) {
+    if (kPlain && factor_.matrix.dtype == DType::BFloat16) widen<BFloat16>();
+    if (kPlain && factor_.matrix.dtype == DType::Float16) widen<Half>();
+    if (factor_.k_major) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int2 at = place(pass);
-      const Vector<float, 4> values = widened(held_[pass]);
-      if (factor_.k_major) {
-        values.store(tile + offset(at.y, at.x));
-        continue;
-      }
+      for (int pass = 0; pass < kPasses; ++pass)
+        held_[pass].store(tile + offset(place(pass).y, place(pass).x));
+    } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) tile[offset(at.x + i, at.y)] = values[i];
+      for (int i = 0; i < 4 * kPasses; ++i)
+        tile[offset(place(i / 4).x + i % 4, place(i / 4).y)] = held_[i / 4][i % 4];
     }
   }
 
@@ -98,18 +107,16 @@ class Operand {
                      vector / kAcross % kDepth);
   }
 
-  __device__ __forceinline__ Vector<float, 4> widened(const Vector<float, 4>& held) const {
-    if (!is_plain_ || factor_.matrix.dtype == DType::Float32) return held;
-    if (factor_.matrix.dtype == DType::BFloat16)
-      return Vector<float, 4>::generate(
-          [&](int i) { return unpack_half<BFloat16>(held.words[i / 2], i % 2); });
-    return Vector<float, 4>::generate([&](int i) { return unpack_half<Half>(held.words[i / 2], i % 2); });
+  template <class T>
+  __device__ __forceinline__ void widen() {
+#pragma unroll
+    for (auto& held : held_)
+      held = Vector<float, 4>::generate([&](int i) { return unpack_half<T>(held.words[i / 2], i % 2); });
   }
 
   const Factor& factor_;
   int group_;
   Span extent_;
-  bool is_plain_;
   Vector<float, 4> held_[kPasses];
 };
 
@@ -125,7 +132,7 @@ struct Total {
 };
 
 // A thread computes kOwnM x kOwnN results of one run. They are interleaved with those of its neighbours.
-template <const TileShape& kTile, int kOwnM, int kOwnN>
+template <const TileShape& kTile, int kOwnM, int kOwnN, bool kPlain = true>
 class TileProduct {
   static constexpr int kRuns = kTile.k / kRun;
   static constexpr int kThreadsM = kTile.m / kOwnM;
@@ -226,8 +233,8 @@ class TileProduct {
   const Product& product_;
   const Tile& tile_;
   float* memory_;
-  Operand<kTile.m, kTile.k, kThreads> a_;
-  Operand<kTile.n, kTile.k, kThreads> b_;
+  Operand<kTile.m, kTile.k, kThreads, kPlain> a_;
+  Operand<kTile.n, kTile.k, kThreads, kPlain> b_;
   Total totals_[kTotals];
 };
 
@@ -254,6 +261,7 @@ void launch_tiles(const Context& context, const Product& product, const ProductP
 }  // namespace
 
 void launch_fp32(const Context& context, const Product& product, const ProductPlan& plan) {
+  if (!product.is_plain()) return launch_tiles<TileProduct<kFp32Medium, 4, 4, false>>(context, product, plan);
   if (plan.tile == kFp32Small) return launch_tiles<TileProduct<kFp32Small, 1, 4>>(context, product, plan);
   if (plan.tile == kFp32Medium) return launch_tiles<TileProduct<kFp32Medium, 4, 4>>(context, product, plan);
   launch_tiles<TileProduct<kFp32Large, 4, 8>>(context, product, plan);

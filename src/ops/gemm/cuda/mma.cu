@@ -42,11 +42,14 @@ class Operand {
     if (!factor_.aligned) return load_unaligned(to, kKMajor ? extent_ : depth, column, count);
     if (factor_.is_quantized()) return load_codes(to, column, count);
     const char* from = factor_.row(group_, 0) + column * int64_t{sizeof(T)};
+    // The empty statement keeps the sum together, so that each row's address takes few instructions.
+    asm("" : "+l"(from));
+    const int64_t stride = factor_.matrix.rows.stride;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      cp_async_bytes(shared_address(to) + pass * kPassBytes,
-                     from + max(sources_[pass], 0) * factor_.matrix.rows.stride,
-                     sources_[pass] < 0 ? 0 : count * 2);
+      cp_async_or_zero(shared_address(to) + pass * kPassBytes,
+                       from + static_cast<uint32_t>(max(sources_[pass], 0)) * stride,
+                       sources_[pass] >= 0 && count > 0);
     }
   }
 

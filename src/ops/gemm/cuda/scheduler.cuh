@@ -22,7 +22,7 @@ class TileScheduler {
     // This brings the offsets of the next seven windows into L1 along with those of the first.
     const int64_t ahead = product.groups.start(min(8 * lane_id() + kWarp, product.group_count()));
     load_window(0, 0);
-    asm volatile("" ::"l"(ahead));
+    if (ahead == INT64_MIN) __nanosleep(0);  // or the load would be dropped
   }
 
   // The whole warp calls it, with rising numbers.

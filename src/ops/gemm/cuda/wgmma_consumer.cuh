@@ -16,14 +16,15 @@ class Consumer {
   // The warps of one block that read each stage.
   static constexpr int kReaders = (V::kTakesTurns ? 1 : V::kConsumers) * kWarpgroup / kWarp;
 
-  __device__ __forceinline__ Consumer(const WgmmaArguments& arguments, StageBarriers& barriers, Turns& turns,
-                                      uint32_t stages, int index)
+  __device__ __forceinline__ Consumer(const WgmmaArguments& arguments, const StageRing& ring, Turns& turns,
+                                      int index)
       : arguments_(arguments),
         pipeline_(arguments.pipeline),
-        barriers_(barriers),
+        ring_(ring),
         turns_(turns),
-        stages_(stages),
-        index_(index) {}
+        index_(index),
+        first_a_(ring.first_address() + first_slice() * kSliceBytes),
+        first_b_(ring.first_address() + pipeline_.b_offset) {}
 
   __device__ __forceinline__ void run(EpilogueStaging& staging) {
     for (bool waits = index_ == 1;; waits = true) {
@@ -32,34 +33,26 @@ class Consumer {
 #pragma unroll
       for (auto& slice : sums) pin_accumulators<V::kMaxN / 2>(slice);
       if (V::kTakesTurns && waits && !take_turn()) return;
-      barriers_.full[stage_.index].wait(stage_.phase);
-      const Tile tile = uniform(barriers_.tiles[stage_.index]);
+      ring_.wait_until_full();
+      const Tile tile = uniform(ring_.tile());
       if (tile.group < 0) return pass_turn({-1});
-      multiply_at_least<V::kMaxN>(sums, tile.n.count, V::steps(tile));
+      multiply_at_least<V::kMaxN>(sums, tile.n.count, tile.k.count);
       Epilogue<V>(arguments_, staging, tile, index_).run(sums);
       __syncwarp();
     }
   }
 
  private:
-  using A = WgmmaOperand<V::kAKMajor>;
-  using B = WgmmaOperand<V::kBKMajor>;
   static constexpr int kGranule = V::kSumsRows ? kSliceRows : 16;
+  static constexpr int kStageDepth = V::kLayers * V::kStep;
   static constexpr int kFirstTurnBarrier = 3;
 
-  // Tells the compiler that the warp agrees on it.
-  static __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-  static __device__ __forceinline__ Tile uniform(const Tile& tile) {
-    return {uniform(tile.group),
-            uniform(tile.m),
-            {uniform(tile.n.first), uniform(tile.n.count)},
-            {0, uniform(tile.k.count)}};
-  }
+  __device__ __forceinline__ int first_slice() const { return V::kTakesTurns ? 0 : index_ * V::kSlices; }
 
   __device__ __forceinline__ bool take_turn() {
     named_barrier_sync(kFirstTurnBarrier + index_, 2 * kWarpgroup);
-    stage_ = {uniform(turns_.next[index_].index), uniform(turns_.next[index_].phase)};
-    return stage_.index >= 0;
+    ring_.stage = {uniform(turns_.next[index_].index), uniform(turns_.next[index_].phase)};
+    return ring_.stage.index >= 0;
   }
 
   __device__ __forceinline__ void pass_turn(Stage next) const {
@@ -68,64 +61,62 @@ class Consumer {
     named_barrier_arrive(kFirstTurnBarrier + 1 - index_, 2 * kWarpgroup);
   }
 
-  // Waits for the next stage, and returns its address.
-  __device__ __forceinline__ uint32_t acquire() const {
-    barriers_.full[stage_.index].wait(stage_.phase);
+  __device__ __forceinline__ void acquire() const {
+    ring_.wait_until_full();
     // wgmma reads through the async proxy, and cp.async writes through the generic one.
-    if (arguments_.product.a.is_gathered() || arguments_.product.b.is_gathered()) {
-      if (!(pipeline_.flags & 4)) fence_proxy_async();
-    }
-    return stages_ + stage_.index * pipeline_.stage_bytes;
+    if (V::kLayers == 1 && pipeline_.gathers) fence_proxy_async();
   }
 
   // Both blocks of a pair write to each stage.
   __device__ __forceinline__ void release(int index) const {
-    if constexpr (V::kConsumers == 1) {
-      if (lane_id() == 0) barriers_.empty[index].arrive();
-    } else if (lane_id() < arguments_.cluster_size()) {
-      barriers_.empty[index].arrive_in_block(lane_id());
-    }
+    if (lane_id() < arguments_.cluster_size()) ring_.empty(index).arrive_in_block(lane_id());
   }
-
-  __device__ __forceinline__ int first_slice() const { return V::kTakesTurns ? 0 : index_ * V::kSlices; }
 
   // With the narrowest wgmma that covers n.
   template <int kN>
-  __device__ __forceinline__ void multiply_at_least(Sums<V>& sums, int n, int steps) {
+  __device__ __forceinline__ void multiply_at_least(Sums<V>& sums, int n, int depth) {
     if constexpr (kN > kGranule) {
-      if (n <= kN - kGranule) return multiply_at_least<kN - kGranule>(sums, n, steps);
+      if (n <= kN - kGranule) return multiply_at_least<kN - kGranule>(sums, n, depth);
     }
     if constexpr (V::kScaled) {
-      multiply_and_scale<kN>(sums, steps);
+      multiply_and_scale<kN>(sums, depth);
     } else {
-      multiply<kN>(sums, steps);
+      multiply<kN>(sums, depth);
     }
   }
 
-  // One step's products stay in flight while the next are issued.
   template <int kN>
-  __device__ __forceinline__ void multiply(Sums<V>& sums, int steps) {
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const uint32_t address = acquire();
-      wgmma_fence();
+  __device__ __forceinline__ void issue_stage(Sums<V>& sums) const {
+    wgmma_fence();
+#pragma unroll
+    for (int layer = 0; layer < V::kLayers; ++layer) {
+      const int offset = ring_.stage.index * pipeline_.stage_bytes + layer * pipeline_.layer_bytes;
+      const auto a = first_a_.after(offset);
+      const auto b = first_b_.after(offset);
 #pragma unroll
       for (int instruction = 0; instruction < 4; ++instruction) {
 #pragma unroll
-        for (int slice = 0; slice < V::kSlices; ++slice) {
-          wgmma<V::kDType, kN>(sums[slice], A(address + (first_slice() + slice) * kSliceBytes),
-                               B(address + pipeline_.b_offset), instruction, true);
-        }
+        for (int slice = 0; slice < V::kSlices; ++slice)
+          wgmma<V::kDType, kN>(sums[slice], a.after(slice * kSliceBytes), b, instruction, true);
       }
-      wgmma_commit();
-      const int current = stage_.index;
-      stage_.advance(pipeline_.stages);
-      if (step == steps - 1) pass_turn(stage_);
-      wgmma_wait<1>();
-      if (step > 0) release(previous);
-      previous = current;
     }
+    wgmma_commit();
+  }
+
+  // One stage's products stay in flight while the next are issued.
+  template <int kN>
+  __device__ __forceinline__ void multiply(Sums<V>& sums, int depth) {
+    int previous = -1;
+#pragma unroll 1
+    do {
+      acquire();
+      issue_stage<kN>(sums);
+      wgmma_wait<1>();
+      if (previous >= 0) release(previous);
+      previous = ring_.stage.index;
+      ring_.advance();
+    } while ((depth -= kStageDepth) > 0);
+    pass_turn(ring_.stage);
     wgmma_wait<0>();
     release(previous);
 #pragma unroll
@@ -135,12 +126,13 @@ class Consumer {
   // The tensor cores keep few bits of a sum of e4m3 products, so each step's is scaled and added in fp32. The
   // other consumer's products run meanwhile.
   template <int kN>
-  __device__ __forceinline__ void multiply_and_scale(Sums<V>& sums, int steps) {
+  __device__ __forceinline__ void multiply_and_scale(Sums<V>& sums, int depth) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const uint32_t address = acquire();
+    do {
+      acquire();
+      const int offset = ring_.stage.index * pipeline_.stage_bytes;
       const auto* scales =
-          static_cast<const float*>(__cvta_shared_to_generic(address + pipeline_.scales_offset));
+          static_cast<const float*>(__cvta_shared_to_generic(ring_.address() + pipeline_.scales_offset));
 #pragma unroll
       for (int slice = 0; slice < V::kSlices; ++slice) {
         float run[kN / 2];
@@ -148,36 +140,49 @@ class Consumer {
         wgmma_fence();
 #pragma unroll
         for (int instruction = 0; instruction < 4; ++instruction) {
-          wgmma<V::kDType, kN>(run, A(address + (first_slice() + slice) * kSliceBytes),
-                               B(address + pipeline_.b_offset), instruction, instruction > 0);
+          wgmma<V::kDType, kN>(run, first_a_.after(offset + slice * kSliceBytes), first_b_.after(offset),
+                               instruction, instruction > 0);
         }
         wgmma_commit();
-        const float of_weight = scales[V::kMaxN + first_slice() + slice];
-        wgmma_wait<0>();
-        pin_accumulators<kN / 2>(run);
-#pragma unroll
-        for (int chunk = 0; chunk < kN / 16; ++chunk) {
-          const auto of_rows = Vector<float, 4>::load(scales + 16 * chunk + lane_id() % 4 * 4);
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            float& sum = sums[slice][8 * chunk + i];
-            sum = fmaf(run[8 * chunk + i], of_weight * of_rows[i / 4 * 2 + i % 2], sum);
-          }
-        }
+        add_scaled<kN>(sums[slice], run, scales, scales[V::kMaxN + first_slice() + slice]);
       }
       __syncwarp();
-      release(stage_.index);
-      stage_.advance(pipeline_.stages);
+      release(ring_.stage.index);
+      ring_.advance();
+    } while ((depth -= kStageDepth) > 0);
+  }
+
+  // The scales of the first half of the rows are made ready while the run is still being summed.
+  template <int kN>
+  static __device__ __forceinline__ void add_scaled(float (&sums)[V::kMaxN / 2], float (&run)[kN / 2],
+                                                    const float* of_rows, float of_weight) {
+    constexpr int kEarly = smaller(kN / 16, 4);
+    float scales[kN / 4];
+    const auto load_scales = [&](int chunk) {
+      const auto own = Vector<float, 4>::load(of_rows + 16 * chunk + lane_id() % 4 * 4);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) scales[4 * chunk + i] = of_weight * own[i];
+    };
+#pragma unroll
+    for (int chunk = 0; chunk < kEarly; ++chunk) load_scales(chunk);
+    wgmma_wait<0>();
+    pin_accumulators<kN / 2>(run);
+#pragma unroll
+    for (int chunk = 0; chunk < kN / 16; ++chunk) {
+#pragma unroll
+      for (int i = 8 * chunk; i < 8 * chunk + 8; ++i)
+        sums[i] = fmaf(run[i], scales[i / 4 * 2 + i % 2], sums[i]);
+      if (chunk + kEarly < kN / 16) load_scales(chunk + kEarly);
     }
   }
 
   const WgmmaArguments& arguments_;
   const WgmmaPipeline& pipeline_;
-  StageBarriers& barriers_;
+  StageRing ring_;
   Turns& turns_;
-  uint32_t stages_;  // their address
   int index_;
-  Stage stage_;
+  WgmmaOperand<V::kAKMajor> first_a_;  // in the first stage
+  WgmmaOperand<V::kBKMajor> first_b_;
 };
 
 }  // namespace moesaic::gpu

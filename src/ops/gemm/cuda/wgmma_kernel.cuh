@@ -22,10 +22,13 @@
 namespace moesaic::gpu {
 
 template <class V>
-__device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments, StageBarriers& barriers) {
+__device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments, StageBarriers& barriers,
+                                                 TileQueue& queue) {
   if (threadIdx.x < arguments.pipeline.stages) {
-    barriers.full[threadIdx.x].initialize(Producer<V>::uses_cp_async(arguments.product) ? 1 + kWarpgroup : 1);
+    barriers.full[threadIdx.x].initialize(Producer<V>::arrivals(arguments.product));
     barriers.empty[threadIdx.x].initialize(Consumer<V>::kReaders * arguments.cluster_size());
+    if (threadIdx.x < TileQueue::kSlots)
+      queue.initialize(threadIdx.x, Producer<V>::loading_warps(arguments.product));
     fence_mbarrier_init();
   }
   if (threadIdx.x == kWarp && !arguments.product.a.is_gathered()) prefetch_tensor_map(arguments.a_map);
@@ -48,20 +51,23 @@ __global__ void __launch_bounds__(V::kThreads, V::kConsumers == 1 ? 2 : 1)
     wgmma_kernel(const __grid_constant__ WgmmaArguments arguments) {
   extern __shared__ __align__(1024) char wgmma_stages[];
   __shared__ StageBarriers barriers;
+  __shared__ TileQueue queue;
   __shared__ Turns turns;
   __shared__ EpilogueStaging staging[V::kConsumers];
-  static_assert(sizeof(barriers) + sizeof(turns) + sizeof(staging) <= static_shared_bytes(V::kConsumers));
-  prepare_pipeline<V>(arguments, barriers);
+  static_assert(sizeof(barriers) + sizeof(queue) + sizeof(turns) + sizeof(staging) <=
+                static_shared_bytes(V::kConsumers));
+  prepare_pipeline<V>(arguments, barriers, queue);
+  const StageRing ring(arguments.pipeline, barriers, wgmma_stages);
   const int consumer = warp_id() / 4 - 1;
   if (consumer < 0) {
     shrink_registers<56>();
-    Producer<V>(arguments, barriers, shared_address(wgmma_stages)).run();
+    Producer<V>(arguments, queue).run(ring);
     leave_together(arguments);
   } else {
     grow_registers<V::kConsumers == 1 ? 200 : 224>();
     pdl_wait();
     const int index = V::kConsumers == 1 ? 0 : consumer;
-    Consumer<V>(arguments, barriers, turns, shared_address(wgmma_stages), index).run(staging[index]);
+    Consumer<V>(arguments, ring, turns, index).run(staging[index]);
     leave_together(arguments);
   }
 }
@@ -76,16 +82,25 @@ inline WgmmaArguments wgmma_arguments(const Context& context, const Product& pro
         {matrix.rows.data, matrix.dtype, matrix.width, product.groups.given.rows, matrix.rows.stride},
         box_rows);
   };
+  const Divisor top_k(larger(product.a.matrix.top_k, product.b.matrix.top_k));
   if (product.sums_rows)
-    return {rows_map(product.a, kSliceRows), rows_map(product.b, kSliceRows), product, plan.tiling,
-            plan.pipeline};
+    return {rows_map(product.a, kSliceRows),
+            rows_map(product.b, kSliceRows),
+            product,
+            plan.tiling,
+            plan.pipeline,
+            top_k};
   const RowMatrix& weight = product.a.matrix;
   const MatrixStack weights{weight.rows.data,      weight.dtype,
                             weight.width,          product.a.k_major ? product.m : product.fixed,
                             weight.rows.stride,    product.group_count(),
                             product.a.group_stride};
   return {tensor_map(context, weights, plan.pipeline.slice_rows),
-          rows_map(product.b, plan.pipeline.b_capacity), product, plan.tiling, plan.pipeline};
+          rows_map(product.b, plan.pipeline.b_capacity),
+          product,
+          plan.tiling,
+          plan.pipeline,
+          top_k};
 }
 
 template <class V>
@@ -95,28 +110,28 @@ void launch_variant(const Context& context, const Product& product, const Produc
   launch(context, wgmma_kernel<V>, shape, wgmma_arguments(context, product, plan));
 }
 
-template <DType kDType, bool kAKMajor>
-void launch_shape(const Context& context, const Product& product, const ProductPlan& plan) {
-  if (plan.pipeline.shape == kNarrowShape)
-    return launch_variant<WgmmaVariant<kDType, kNarrowShape, kAKMajor>>(context, product, plan);
-  if (plan.pipeline.shape == kFewRowsShape)
-    return launch_variant<WgmmaVariant<kDType, kFewRowsShape, kAKMajor>>(context, product, plan);
-  if constexpr (kDType == DType::Float8E4M3) {
-    launch_variant<WgmmaVariant<kDType, kCooperativeShape, kAKMajor>>(context, product, plan);
-  } else {
-    launch_variant<WgmmaVariant<kDType, kPingPongShape, kAKMajor>>(context, product, plan);
-  }
+template <DType kDType, bool kAKMajor, const WgmmaShape&... kShapes>
+void launch_one_of(const Context& context, const Product& product, const ProductPlan& plan) {
+  ((plan.pipeline.shape == kShapes
+        ? launch_variant<WgmmaVariant<kDType, kShapes, kAKMajor>>(context, product, plan)
+        : void()),
+   ...);
 }
 
 // The variants that are compiled. wgmma reads e4m3 only if it is K-major.
 template <DType kDType>
 void launch_wgmma(const Context& context, const Product& product, const ProductPlan& plan) {
-  if constexpr (kDType != DType::Float8E4M3) {
-    if (product.sums_rows)
-      return launch_variant<WgmmaVariant<kDType, kPingPongShape, false, false>>(context, product, plan);
-    if (!product.a.k_major) return launch_shape<kDType, false>(context, product, plan);
+  if constexpr (kDType == DType::Float8E4M3) {
+    launch_one_of<kDType, true, kNarrowQuantizedShape, kFewRowsShape, kQuantizedShape>(context, product,
+                                                                                       plan);
+  } else if (product.sums_rows) {
+    launch_variant<WgmmaVariant<kDType, kPingPongShape, false, false>>(context, product, plan);
+  } else if (product.a.k_major) {
+    launch_one_of<kDType, true, kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape>(
+        context, product, plan);
+  } else {
+    launch_one_of<kDType, false, kFewRowsShape, kPingPongShape, kCooperativeShape>(context, product, plan);
   }
-  launch_shape<kDType, true>(context, product, plan);
 }
 
 }  // namespace moesaic::gpu

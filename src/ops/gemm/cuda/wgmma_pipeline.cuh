@@ -1,6 +1,7 @@
 // What the producer and the consumers of the wgmma kernel share. wgmma_kernel.cuh has the whole picture.
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/runtime/tensor_map.cuh"
 #include "cuda/sm90/tma.cuh"
@@ -15,6 +16,7 @@ struct WgmmaVariant {
   static constexpr int kSlices = kBlock.slices;
   static constexpr int kTileSlices = kBlock.tile_slices();
   static constexpr int kMaxN = kBlock.max_n;
+  static constexpr int kLayers = kBlock.layers;
   static constexpr int kConsumers = kBlock.consumers;
   static constexpr bool kTakesTurns = kConsumers > 1 && !kBlock.cooperative;
   static constexpr bool kAKMajor = kAIsKMajor;
@@ -24,11 +26,6 @@ struct WgmmaVariant {
   static constexpr int kElementBytes = size_of(kDType);
   static constexpr int kStep = kStepBytes / kElementBytes;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
-
-  // An empty group takes one step of zeros.
-  static __device__ __forceinline__ int steps(const Tile& tile) {
-    return max((tile.k.count + kStep - 1) / kStep, 1);
-  }
 };
 
 struct WgmmaArguments {
@@ -37,6 +34,7 @@ struct WgmmaArguments {
   Product product;
   Tiling tiling;
   WgmmaPipeline pipeline;
+  Divisor top_k;
 
   __device__ __forceinline__ int cluster_size() const { return tiling.multicast == Multicast::None ? 1 : 2; }
 
@@ -53,17 +51,56 @@ struct StageBarriers {
   Tile tiles[kMaxStages];  // each in the place of its first stage
 };
 
-// A place in the ring of stages.
+// Tells the compiler that the warp agrees on a value. It then stays in a uniform register, and is not
+// computed again inside a loop.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ __forceinline__ Tile uniform(const Tile& tile) {
+  return {uniform(tile.group),
+          uniform(tile.m),
+          {uniform(tile.n.first), uniform(tile.n.count)},
+          {uniform(tile.k.first), uniform(tile.k.count)}};
+}
+
 struct Stage {
   int index = 0;
   int phase = 0;
-
-  __device__ __forceinline__ void advance(int stages) {
-    if (++index < stages) return;
-    index = 0;
-    phase ^= 1;
-  }
 };
+
+// One warp's place in the ring of stages. A tile takes at least one stage, so an empty group gives zeros.
+class StageRing {
+ public:
+  __device__ __forceinline__ StageRing(const WgmmaPipeline& pipeline, StageBarriers& barriers,
+                                       const void* stages)
+      : pipeline_(pipeline),
+        barriers_(*static_cast<StageBarriers*>(__cvta_shared_to_generic(uniform(shared_address(&barriers))))),
+        first_address_(uniform(shared_address(stages))) {}
+
+  __device__ __forceinline__ uint32_t first_address() const { return first_address_; }
+  __device__ __forceinline__ uint32_t address() const {
+    return first_address_ + stage.index * pipeline_.stage_bytes;
+  }
+  __device__ __forceinline__ Tile& tile() const { return barriers_.tiles[stage.index]; }
+  __device__ __forceinline__ Mbarrier& full() const { return barriers_.full[stage.index]; }
+  __device__ __forceinline__ Mbarrier& empty(int index) const { return barriers_.empty[index]; }
+  __device__ __forceinline__ void wait_until_full() const { full().wait(stage.phase); }
+  __device__ __forceinline__ void wait_until_empty() const { empty(stage.index).wait(stage.phase ^ 1); }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage.index == pipeline_.stages) stage = {0, stage.phase ^ 1};
+  }
+
+  Stage stage;
+
+ private:
+  const WgmmaPipeline& pipeline_;
+  StageBarriers& barriers_;
+  uint32_t first_address_;
+};
+
+// In a sum over rows, b comes in blocks of 64 columns.
+__device__ __forceinline__ int b_blocks(const Tile& tile) {
+  return (tile.n.count + kSliceRows - 1) / kSliceRows;
+}
 
 // A stage's scales are those of b's rows, and then those of the slices. Among each 16 rows, the four whose
 // sums one lane holds lie together.
