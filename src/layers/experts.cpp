@@ -10,7 +10,6 @@
 // So none of them can fail once an output has been written.
 #include "moesaic/experts.h"
 
-#include <cstring>
 #include "core/column_sum.h"
 #include "cuda/runtime/device.h"
 #include "layers/scratch.h"
@@ -21,10 +20,6 @@
 namespace moesaic {
 namespace {
 
-bool disp(const char* key) {
-  const char* t = std::getenv("MOESAIC_TUNE");
-  return t && std::strstr(t, key);
-}  // TUNE
 constexpr WeightNames kGateUp{"gate_up", "gate_up.codes", "gate_up.scales", "gate_up.master"};
 constexpr WeightNames kDown{"down", "down.codes", "down.scales", "down.master"};
 
@@ -69,17 +64,15 @@ struct Routing {
   int64_t experts;
   int64_t rows;
   View ids;
-  View weights;
   View counts;
   View offsets;
   View slots;
   View picks;
 
-  Routing(Call& call, const View& given_ids, const View& given_weights, int64_t expert_count)
+  Routing(Call& call, const View& given_ids, int64_t expert_count)
       : experts(expert_count),
         rows(given_ids.shape.product()),
         ids(dense_copy(call, given_ids, given_ids.dtype == DType::Int32 ? DType::Int32 : DType::Int64)),
-        weights(dense_copy(call, given_weights, given_weights.dtype)),
         counts(scratch_view(call, DType::Int32, {experts})),
         offsets(scratch_view(call, DType::Int32, {experts + 1})),
         slots(scratch_view(call, DType::Int32, ids.shape)),
@@ -165,7 +158,7 @@ TileMemory layer_memory(Call& call, int64_t rows, const Sizes& sizes, bool backw
 // each row's routing weight, and the weighted activation, which the gradient of `down` needs.
 class DownBackward {
  public:
-  DownBackward(Call& call, const Routing& routing, const RowMatrix& upstream,
+  DownBackward(Call& call, const Routing& routing, const View& given_weights, const RowMatrix& upstream,
                const ExpertParameters& parameters, const View& saved, const ExpertGradients& wanted,
                const TileMemory& memory)
       : routing_(routing),
@@ -173,12 +166,14 @@ class DownBackward {
         differentiates_(wanted.x || wanted.weights || wanted.gate_up),
         activates_(wanted.down) {
     const int64_t width = saved.shape[1] / 2;
+    weights_ = dense_view(call, call.dense_floats(given_weights), DType::Float32, given_weights.shape);
     hidden_ = dense_view(call, call.dense(saved), saved.dtype, routing.shape(2 * width));
-    row_weights_ = scratch_view(call, routing.weights.dtype, {routing.rows});
+    row_weights_ = scratch_view(call, DType::Float32, {routing.rows});
     grad_row_weights_ = scratch_view(call, DType::Float32, {routing.rows});
     grad_hidden_ = scratch_view(call, saved.dtype, hidden_.shape, differentiates_);
     dgrad_ = routing.product(upstream, weight_matrix(call, parameters.down).transposed(),
                              dense_view(call, nullptr, saved.dtype, {}), memory);
+    if (differentiates_) reserve_widened_weight(call, dgrad_);
     const bool fused = differentiates_ && dgrad_.can_fuse_swiglu(call.context(), width);
     activated_ = scratch_view(call, saved.dtype, routing.shape(width), activates_ || !fused);
     if (!fused) {
@@ -190,8 +185,7 @@ class DownBackward {
                      rounded_limit(limit_, saved.dtype),
                      activated_.data,
                      hidden_.data,
-                     row_weights_.data,
-                     row_weights_.dtype,
+                     static_cast<const float*>(row_weights_.data),
                      grad_hidden_.data,
                      call.scratch<float>(dot_terms_ * routing.rows)};
   }
@@ -201,7 +195,7 @@ class DownBackward {
   const View& grad_row_weights() const { return grad_row_weights_; }
 
   void run(Call& call) const {
-    dispatch_weights(call.context(), routing_.weights, routing_.slots, routing_.picks, row_weights_);
+    dispatch_weights(call.context(), weights_, routing_.slots, routing_.picks, row_weights_);
     dgrad_.swiglu.mode == FusedSwiglu::Mode::None ? run_in_steps(call) : run_fused(call);
   }
 
@@ -237,6 +231,7 @@ class DownBackward {
   bool differentiates_;
   bool activates_;
   int64_t dot_terms_ = 0;
+  View weights_;
   View hidden_;
   View row_weights_;
   View activated_;
@@ -254,8 +249,9 @@ void experts(const Context& context, const View& x, const View& ids, const View&
   const auto& [gate_up, down, limit] = parameters;
   const DType dtype = product_dtype(x.dtype, gate_up);
   const Sizes sizes(down);
-  const Routing routing(call, ids, weights, sizes.experts);
+  const Routing routing(call, ids, sizes.experts);
   const View result = dense_view(call, call.output(y, "y", dtype, x.shape), dtype, x.shape);
+  const View pick_weights = call.readable(weights);
   const Factor tokens(call, x, gate_up);
   const TileMemory memory = layer_memory(call, routing.rows, sizes, false);
   void* kept = call.optional_output(saved, "saved", dtype, {routing.rows, 2 * sizes.intermediate});
@@ -275,16 +271,14 @@ void experts(const Context& context, const View& x, const View& ids, const View&
   const View rows = scratch_view(call, dtype, {routing.rows, sizes.hidden});
   GemmProblem second = routing.product(activation.matrix(call), weight_matrix(call, down), rows, memory);
   second.groups.settled = true;
-  if (disp("dispf")) first.x = row_matrix(call, rows);  // TUNE
 
   call.start();
   tokens.prepare(context);
   routing.sort(context);
-  if (disp("dispf")) dispatch(context, x, routing.slots, routing.picks, rows);  // TUNE
   call.run(first);
   fused ? activation.prepare(context) : activation.activate(context, hidden, {limit});
   call.run(second);
-  combine(context, rows, routing.weights, routing.slots, routing.picks, result);
+  combine(context, rows, pick_weights, routing.slots, routing.picks, result);
 }
 
 void experts_backward(const Context& context, const View& grad_y, const std::optional<View>& x,
@@ -299,37 +293,32 @@ void experts_backward(const Context& context, const View& grad_y, const std::opt
   call.require(x || !gradients.gate_up, "the gradient of gate_up needs x, got none");
   if (x) call.check(*x, "x", Accepts::Floating, grad_y.shape);
 
-  const Routing routing(call, ids, weights, sizes.experts);
+  const Routing routing(call, ids, sizes.experts);
   const View grad_x = output_view(call, gradients.x, "grad_x", dtype, grad_y.shape);
   const View grad_weights = output_view(call, gradients.weights, "grad_weights", DType::Float32, ids.shape);
   const Result grad_gate_up = weight_gradient(call, gradients.gate_up, "grad_gate_up", gate_up);
   const Result grad_down = weight_gradient(call, gradients.down, "grad_down", down);
   const TileMemory memory = layer_memory(call, routing.rows, sizes, true);
-  const View spare = scratch_view(call, dtype, {routing.rows, sizes.hidden}, disp("dispb"));  // TUNE
-  const RowMatrix upstream =
-      disp("dispb") ? row_matrix(call, spare) : routing.gathered(row_matrix(call, grad_y));
-  const DownBackward through_down(call, routing, upstream, parameters, saved, gradients, memory);
+  const RowMatrix upstream = routing.gathered(row_matrix(call, grad_y));
+  const DownBackward through_down(call, routing, weights, upstream, parameters, saved, gradients, memory);
   const View grad_rows = scratch_view(call, dtype, {routing.rows, sizes.hidden}, bool{gradients.x});
   const RowMatrix grad_hidden = row_matrix(call, through_down.grad_hidden());
   const WgradProblem down_wgrad{routing.groups(), upstream, row_matrix(call, through_down.activated()),
                                 grad_down, memory};
   const WgradProblem gate_up_wgrad{routing.groups(), grad_hidden,
-                                   disp("dispb") ? upstream
-                                   : x           ? routing.gathered(row_matrix(call, *x))
-                                                 : RowMatrix{},
-                                   grad_gate_up, memory};
-  const GemmProblem gate_up_dgrad =
+                                   x ? routing.gathered(row_matrix(call, *x)) : RowMatrix{}, grad_gate_up,
+                                   memory};
+  GemmProblem gate_up_dgrad =
       routing.product(grad_hidden, weight_matrix(call, gate_up).transposed(), grad_rows, memory);
+  if (gradients.x) reserve_widened_weight(call, gate_up_dgrad);
 
   call.start();
   routing.sort(context);
-  if (disp("dispb")) dispatch(context, grad_y, routing.slots, routing.picks, spare);  // TUNE
   through_down.run(call);
   if (gradients.weights)
     dispatch_weights_backward(context, through_down.grad_row_weights(), routing.slots, routing.picks,
                               grad_weights);
   call.run(down_wgrad);
-  if (disp("dispb")) dispatch(context, *x, routing.slots, routing.picks, spare);  // TUNE
   call.run(gate_up_wgrad);
   call.run(gate_up_dgrad);
   if (gradients.x) dispatch_backward(context, grad_rows, routing.slots, routing.picks, grad_x);

@@ -163,9 +163,9 @@ void run_backward(Call& call, const Names& names, const RowGroups& groups, const
   const DType dtype = x ? x->dtype : grad_y.dtype;
   WgradProblem wgrad = wgrad_problem(call, groups, grad_y, weight, grad_weight, grad_bias);
   if (grad_weight) wgrad.x = row_matrix(call, *x);
-  const GemmProblem dgrad{
-      groups, wgrad.grad_y, grad_x ? weight_matrix(call, weight).transposed() : WeightMatrix{},
-      Result{call.optional_output(grad_x, names.grad_x, dtype, x_shape), dtype}, wgrad.memory};
+  GemmProblem dgrad{groups, wgrad.grad_y, grad_x ? weight_matrix(call, weight).transposed() : WeightMatrix{},
+                    Result{call.optional_output(grad_x, names.grad_x, dtype, x_shape), dtype}, wgrad.memory};
+  if (grad_x) reserve_widened_weight(call, dgrad);
   call.run(dgrad);
   call.run(wgrad);
 }

@@ -37,6 +37,9 @@ struct SwigluGradient {
   F gate;
   F up;
   F weight;  // still to be summed over the row
+  // The two factors of the activation.
+  F activated;
+  F capped_up;
 };
 
 template <class F>
@@ -49,7 +52,8 @@ MOESAIC_HOST_DEVICE SwigluGradient<F> swiglu_gradient(const Activation& activati
   const F slope = Math<F>::fma(activated, 1.F - opening, opening);
   const F weighted = grad * weight;
   return {gate > activation.limit ? F{} : weighted * capped_up * slope,
-          magnitude(up) > activation.limit ? F{} : weighted * activated, grad * activated * capped_up};
+          magnitude(up) > activation.limit ? F{} : weighted * activated, grad * activated * capped_up,
+          activated, capped_up};
 }
 
 }  // namespace moesaic

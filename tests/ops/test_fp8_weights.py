@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support.calls import cotangent
+from support.calls import cotangent, gpu_only
 from support.compare import assert_near, assert_same_bits, peak, sum_error
 from support.inputs import distinct_ids, matrix, normal, quantized_matrix, uniform
 from support.memory import largest_allocation, saved_for_backward, unreadable_except
@@ -197,6 +197,21 @@ def test_the_gradients_of_grouped_linear_match_float64(device, dtype):
     assert grad_master.dtype == FP32 and not grad_master[1].any()
 
 
+@gpu_only
+def test_the_gradient_of_many_rows_has_the_bits_of_few(device):
+    """With many, the weight is dequantized ahead of the product. These experts take two rounds of that."""
+    weight = quantized_matrix(5, 8192, 4096, device=device)
+    offsets = torch.tensor([0, 2, 2, 3, 5, 7], device=device)
+
+    def gradient(count):
+        rows = torch.zeros(count, 4096, device=device, dtype=BF16, requires_grad=True)
+        y = moesaic.grouped_linear(rows, weight, offsets)
+        return torch.autograd.grad(y, rows, upstream[:count])[0]
+
+    upstream = normal(400, 8192, device=device, dtype=BF16)
+    assert_same_bits(gradient(400), torch.nn.functional.pad(gradient(7), (0, 0, 0, 393)))
+
+
 def test_rows_that_no_expert_owns_are_not_read(device):
     rows, weight = normal(4, 1024, device=device), quantized_matrix(2, 8, 1024, device=device)
     offsets, counts = torch.tensor([1, 3, 4], device=device), torch.tensor([1, 1], device=device)
@@ -312,7 +327,8 @@ def test_the_layer_and_its_gradients_match_float64(device, dtype):
     assert (y - exact_y).norm() < 2**-4 * exact_y.norm()
     gradients = torch.autograd.grad(y, leaves, cotangent(y))
     for ours, theirs in zip(gradients, torch.autograd.grad(exact_y, exact, cotangent(exact_y)), strict=True):
-        assert_near(ours, theirs, absolute=8 * torch.finfo(dtype).eps * peak(theirs))
+        error = 8 * torch.finfo(dtype).eps + (sum_error(device, FP8, 128) if device == "cuda" else 0)
+        assert_near(ours, theirs, absolute=error * peak(theirs))
 
 
 def test_quantize_weight_makes_a_trained_weight_the_master_and_autocast_leaves_it_alone(device):

@@ -56,7 +56,8 @@ def test_work_is_queued_on_the_callers_stream(device, operation):
 
 
 def written_by_pytorch(x):
-    return torch.maximum(x, x)  # A kernel, as an optimizer's step is; `clone` would be a memcpy.
+    bits = x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x
+    return torch.maximum(bits, bits).view(x.dtype)  # A kernel, as in an optimizer; `clone` would be a memcpy.
 
 
 def written_by_moesaic(x):

@@ -5,19 +5,21 @@ import math
 import pytest
 import torch
 from support.calls import cotangent, cpu_only, evaluate, gpu_only, in_float64, map_tensors
-from support.compare import assert_codes_agree, assert_near, assert_same_bits, peak
+from support.compare import assert_codes_agree, assert_near, assert_same_bits, peak, sum_error
 from support.operations import each_operation, token_wise
 from torch.utils._pytree import tree_leaves
+
+from moesaic import QuantizedWeight
 
 BF16 = torch.bfloat16
 
 
-def assert_agrees(actual, exact, dtype, name):
+def assert_agrees(actual, exact, dtype, name, sums=1e-4):
     """A coarse bound that suits every operation. The tests of each family hold the tight ones."""
     if actual.element_size() == 1:
         assert_codes_agree(actual, exact)
     elif actual.is_floating_point():
-        error = (1e-4 + 4 * torch.finfo(dtype).eps) * peak(exact)
+        error = (sums + 4 * torch.finfo(dtype).eps) * peak(exact)
         assert_near(actual, exact, absolute=error + 1e-6, name=name)
     else:
         assert_same_bits(actual, exact, name)
@@ -31,18 +33,20 @@ def test_agrees_with_the_reference(device, dtype, operation, tokens):
     # Codes depend on the roundings in the input's dtype, which float64 would skip.
     exact_arguments = in_float64(arguments) if operation.differentiable else arguments
     exact, exact_gradients = evaluate(operation.reference, exact_arguments, operation.differentiable)
+    multiplies_codes = any(isinstance(each, QuantizedWeight) for each in arguments.values())
+    sums = max(1e-4, sum_error(device, torch.float8_e4m3fn, 128) * multiplies_codes)
     for index, pair in enumerate(zip(outputs, exact, strict=True)):
         if operation.requantizes:
             assert (pair[0] - pair[1]).norm() <= 2**-4 * pair[1].norm()  # half a step of e4m3
         else:
-            assert_agrees(*pair, dtype, f"output {index}")
+            assert_agrees(*pair, dtype, f"output {index}", sums)
     # The few values of mHC's `scale` gradient may cancel, so they are measured beside those of `base`.
     for each in (gradients, exact_gradients):
         if "scale" in each:
             each["scale"] = torch.cat([each["scale"], each["base"]])
     for name in operation.differentiable:
         for pair in zip(tree_leaves(gradients[name]), tree_leaves(exact_gradients[name]), strict=True):
-            assert_agrees(*pair, dtype, f"gradient of {name}")
+            assert_agrees(*pair, dtype, f"gradient of {name}", sums)
 
 
 @each_operation(token_wise)

@@ -13,12 +13,13 @@ def peak(x):
 def sum_error(device, dtype, depth):
     """What a product's sums of `depth` terms may err by before their rounding, over the largest of them.
 
-    Tensor cores truncate where an adder rounds. Each of their steps of 16 terms may so lose an ulp of fp32, and
-    all to the same side. Hopper's keep only 14 bits, within a run of 128 products of e4m3: 4 steps of 32 terms.
+    Tensor cores truncate where an adder rounds. Each of their steps of 16 terms may so lose an ulp of fp32,
+    and all to the same side. Hopper's cut every product of e4m3 to 13 bits after the leading one of the
+    largest term or sum so far, within a run of 128.
     """
     if device == "cpu" or dtype == torch.float32:
         return 1e-6
-    return 4 * 2.0**-13 if dtype == torch.float8_e4m3fn else 1e-6 + depth / 16 * 2.0**-23
+    return 128**0.5 * 2.0**-13 if dtype == torch.float8_e4m3fn else 1e-6 + depth / 16 * 2.0**-23
 
 
 def assert_near(actual, exact, *, relative=0.0, absolute=0.0, name="result"):

@@ -9,18 +9,10 @@ from moesaic._ops.autograd import Gradient, InPlace
 from moesaic._ops.gemm import PLAIN_WEIGHT, linear_op
 from moesaic._ops.op import no_results, python_op
 
-_NARROW = (torch.bfloat16, torch.float16)
-
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    with torch.autocast("cuda", enabled=False):
-        if x.dtype == weight.dtype:
-            logits = torch.mm(rows, weight.t(), out_dtype=torch.float32)
-        else:
-            logits = rows.float() @ weight.float().t()
-    # Autograd must not take the result for a view.
-    return logits.view(*x.shape[:-1], weight.shape[0]).data
+    logits: Tensor = linear_op.call(x=x, weight=weight, bias=None, out_dtype=torch.float32, **PLAIN_WEIGHT)
+    return logits
 
 
 def _product_backward(
@@ -39,9 +31,14 @@ def _product_layouts(x: Tensor, weight: Tensor) -> dict[str, Tensor]:
     return {"out_logits": x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32)}
 
 
-# Tensor cores give fp32 sums of 16-bit products directly, but PyTorch has no derivative for that form of mm.
-# Nor should backward keep a widened copy of x.
-_gate = python_op("gate", "(Tensor x, Tensor weight) -> (Tensor out_logits)", _product, _product_layouts)
+# `linear`'s own backward would multiply the fp32 gradient of the logits in fp32. This one rounds it first, so
+# that a 16-bit gate stays on the tensor cores.
+_gate = python_op(
+    "gate",
+    "(Tensor x, Tensor weight) -> (Tensor out_logits)",
+    lambda x, weight: _product(x.detach(), weight.detach()),
+    _product_layouts,
+)
 Gradient(
     _gate,
     python_op(
@@ -60,18 +57,8 @@ Gradient(
 
 def gate_logits(x: Tensor, weight: Tensor) -> Tensor:
     """`linear` with an fp32 result, also under autocast. Rounded to 16 bits, close logits would tie."""
-    if not x.is_cuda:
-        logits: Tensor = linear_op.call(
-            x=x, weight=weight, bias=None, out_dtype=torch.float32, **PLAIN_WEIGHT
-        )
-        return logits
-    # `linear` has no CUDA kernels, so there the product is PyTorch's.
-    if all(each.dtype in (*_NARROW, torch.float32) for each in (x, weight)) and (
-        x.dtype in _NARROW or weight.dtype in _NARROW
-    ):
-        return _gate.call(x=x, weight=weight)  # type: ignore[no-any-return]
-    with torch.autocast("cuda", enabled=False):
-        return torch.nn.functional.linear(x, weight)
+    logits: Tensor = _gate.call(x=x, weight=weight) if x.is_cuda else _product(x, weight)
+    return logits
 
 
 def _count_once(counts: Tensor, ids: Tensor, **_: Any) -> None:

@@ -28,6 +28,17 @@ struct Mbarrier {
         "r"(block)
         : "memory");
   }
+  // Stores to the shared variable `word` of a block of the cluster, and counts its bytes on that block's
+  // barrier.
+  __device__ __forceinline__ void store_in_block(int block, uint32_t* word, uint32_t value) {
+    asm volatile(
+        "{ .reg .b32 word, barrier; mapa.shared::cluster.u32 word, %0, %2; mapa.shared::cluster.u32 barrier, "
+        "%1, %2;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [word], %3, [barrier]; }" ::"r"(
+            shared_address(word)),
+        "r"(shared_address(this)), "r"(block), "r"(value)
+        : "memory");
+  }
   // Arrives once this thread's earlier cp.async copies have landed.
   __device__ __forceinline__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))

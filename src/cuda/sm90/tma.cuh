@@ -47,11 +47,6 @@ __device__ __forceinline__ void tma_load_box(uint32_t shared, const CUtensorMap&
   }
 }
 
-__device__ __forceinline__ void tma_prefetch_box(const CUtensorMap& map, int4 box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(box.x),
-               "r"(box.y), "r"(box.z), "r"(box.w));
-}
-
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -28,6 +28,10 @@ DType multiplied_dtype(const Product& product) {
   return product.a.is_quantized() ? b : promoted(a, b);
 }
 
+bool is_dense(const Product& product) {
+  return !product.groups.given.offsets && !product.groups.given.counts;
+}
+
 // The n of a typical group that has rows.
 int64_t expected_n(const Product& product) {
   const RowGroups& groups = product.groups.given;
@@ -57,7 +61,8 @@ ProductPlan plan_fp32(const Product& product, const DeviceInfo& device) {
   const ProductPlan medium = plan_with(product, device, Kernel::Fp32, kFp32Medium);
   const ProductPlan small = plan_with(product, device, Kernel::Fp32, kFp32Small);
   if (!product.is_plain()) return medium;
-  if (tune("fp32=", -1) >= 0) return tune("fp32=", 0) == 0 ? small : tune("fp32=", 0) == 1 ? medium : large;
+  const TileShape all[] = {kFp32Small, kFp32Medium, kFp32Large, kFp32Narrow, kF4, kF5};
+  if (tune("fp32=", -1) >= 0) return plan_with(product, device, Kernel::Fp32, all[tune("fp32=", 0)]);
   if (large.blocks >= device.multiprocessors && expected_n(product) > 24) return large;
   const bool is_long = !product.sums_rows && product.a.k_major && product.fixed >= kFp32Small.k / 2;
   return is_long && (expected_n(product) <= kFp32Small.n || small.blocks <= 4 * device.multiprocessors)
@@ -159,9 +164,7 @@ WgmmaTile wgrad_tile(const Product& product, int multiprocessors) {
 
 WgmmaTile wgmma_tile(const Product& product, int multiprocessors) {
   if (product.sums_rows) return wgrad_tile(product, multiprocessors);
-  if (product.group_count() == 1 && !product.b.is_gathered() &&
-      product.swiglu.mode == FusedSwiglu::Mode::None)
-    return dense_tile(product, multiprocessors);
+  if (is_dense(product)) return dense_tile(product, multiprocessors);
   const int64_t n = expected_n(product);
   // Room for twice the usual load. A busier expert takes more tiles, which find its weights in L2.
   if (n <= 32) return {kFewRowsShape, kSliceRows, n <= 4 ? 16 : n <= 16 ? 32 : 64};
@@ -200,11 +203,18 @@ WgmmaPipeline pipeline_of(const Product& product, const WgmmaTile& tile, const D
   pipeline.gathers = (product.a.is_gathered() || product.b.is_gathered()) && tune("fence=", 1) != 0;
   pipeline.streams_a = tune("stream=", !product.sums_rows && expected_n(product) <= tile.n_step) != 0;
   const RowGroups& groups = product.groups.given;
-  const bool is_dense = !groups.offsets && !groups.counts;
-  pipeline.starts_early = (groups.settled || is_dense) && tune("early=", 1) != 0;
-  pipeline.triggers_early = tune("trig=", is_dense) != 0;
-  pipeline.prefetched_steps =
-      pipeline.starts_early && pipeline.streams_a ? tune("pre=", pipeline.stages * tile.shape.layers) : 0;
+  pipeline.starts_early = (groups.settled || is_dense(product)) && tune("early=", 1) != 0;
+  pipeline.triggers_early = tune("trig=", is_dense(product)) != 0;
+  const int64_t n = expected_n(product);
+  const int rows = static_cast<int>(smaller<int64_t>(groups.rows, pipeline.b_capacity));
+  if (is_dense(product)) {
+    pipeline.tall_box = rows == groups.rows ? rows : larger(tile.n_step / kGranule, 1) * kGranule;
+    pipeline.short_box = smaller(rows, kGranule);
+  } else {
+    pipeline.tall_box = smaller(rows, n <= 2 ? 8 : n <= 32 ? 32 : 64);
+    pipeline.short_box = smaller(rows, tune("short=", n <= 2 ? 1 : n <= 32 ? 8 : 16));
+  }
+  pipeline.flags = tune("flags=", 0);
   return pipeline;
 }
 
@@ -213,7 +223,7 @@ ProductPlan plan_wgmma(const Product& product, const DeviceInfo& device) {
   const bool g = product.a.is_gathered() || product.b.is_gathered();
   if (const int shape = tune(g ? "gshp=" : "shape=", -1); shape >= 0 && !product.sums_rows) {
     const WgmmaShape shapes[] = {narrow_shape(product), kFewRowsShape, large_shape(product),
-                                 kCooperativeShape};
+                                 kCooperativeShape, kWideShape};
     tile = {shapes[shape], tune("rows=", 64), shapes[shape].max_n};
   }
   tile.n_step = tune(g ? "gstp=" : "step=", tile.n_step);
@@ -230,7 +240,11 @@ ProductPlan plan_wgmma(const Product& product, const DeviceInfo& device) {
     std::printf("[s%d/%d r%d n%d c%d b%d]", tile.shape.slices, tile.shape.max_n, tile.slice_rows, tile.n_step,
                 static_cast<int>(tiling.multicast), static_cast<int>(blocks)),
         std::fflush(stdout);
-  return {Kernel::Wgmma, multiplied_dtype(product), tiling, blocks, {}, pipeline_of(product, tile, device)};
+  const bool is_dynamic =
+      product.next_tile != nullptr &&
+      tune("dyn=", tile.shape.consumers > 1 && max_tiles(product, tiling) > 4 * blocks) != 0;
+  return {Kernel::Wgmma, multiplied_dtype(product), tiling, blocks, {}, pipeline_of(product, tile, device),
+          is_dynamic};
 }
 
 // The gather counts vectors in 32 bits.

@@ -51,6 +51,7 @@ inline constexpr WgmmaShape kNarrowQuantizedShape{1, 64, 1};
 inline constexpr WgmmaShape kFewRowsShape{2, 64, 1};
 inline constexpr WgmmaShape kPingPongShape{2, 192, 2};
 inline constexpr WgmmaShape kCooperativeShape{2, 160, 2, true};
+inline constexpr WgmmaShape kWideShape{1, 256, 2, true};
 inline constexpr WgmmaShape kQuantizedShape{2, 128, 2, true};
 
 // Each layer of a stage holds the slices of a, then b, and then for e4m3 their scales.
@@ -64,7 +65,11 @@ struct WgmmaPipeline {
   int stage_bytes;
   int stages;
   int shared_bytes;
-  int prefetched_steps;  // of the first tile's weights, before the PDL wait
+  // The heights of the TMA boxes from which a tile's rows of b are put together. Rows outside a tensor map
+  // cost more than real ones, so one tall box for every tile would be slow.
+  int tall_box;
+  int short_box;
+  int flags;
   bool gathers;
   bool streams_a;       // whether a is read once, and so need not stay in L2
   bool starts_early;    // whether the groups may be read before the PDL wait
@@ -84,6 +89,9 @@ inline constexpr TileShape kMmaFewRows{64, 32, 128};
 inline constexpr TileShape kMmaQuantized{64, 64, 128};
 inline constexpr TileShape kMmaLarge{128, 128, 64};
 inline constexpr TileShape kFp32Small{4, 4, 2048};
+inline constexpr TileShape kFp32Narrow{16, 8, 512};
+inline constexpr TileShape kF4{64, 64, 64};
+inline constexpr TileShape kF5{32, 32, 128};
 inline constexpr TileShape kFp32Medium{32, 16, 256};
 inline constexpr TileShape kFp32Large{64, 64, 32};
 
@@ -96,6 +104,9 @@ struct ProductPlan {
   int64_t blocks;
   TileShape tile = {};
   WgmmaPipeline pipeline = {};
+  // Whether blocks take their tiles from a counter. With fixed shares they drift apart, until they no longer
+  // find each other's operands in L2, and a block that starts late on a busy card ends late.
+  bool is_dynamic = false;
 };
 
 bool runs_on_wgmma(const Product& product, const DeviceInfo& device);

@@ -98,12 +98,26 @@ WeightMatrix weight_matrix(Call& call, const Weight& weight) {
 }
 
 TileMemory tile_memory(Call& call, int64_t rows, int64_t n, int64_t k, bool backward) {
-  if (call.on_cuda()) return {};
+  constexpr int64_t kFewRows = 128;
+  if (call.on_cuda()) return {.next_tile = call.scratch<uint32_t>(backward || rows > kFewRows ? 1 : 0)};
   // Among the three products of a backward pass, each size takes each role.
   TileMemory memory = backward ? TileMemory::fitting(larger(rows, n), larger(n, k), larger(rows, n))
                                : TileMemory::fitting(rows, n, k);
   memory.data = call.scratch<float>(memory.per_thread() * larger(call.context().threads, 1));
   return memory;
+}
+
+void reserve_widened_weight(Call& call, GemmProblem& dgrad) {
+  constexpr int64_t kMinRowsOfGroup = 64;
+  constexpr int64_t kMaxBytes = int64_t{256} << 20;
+  const int64_t bytes = dgrad.weight.n * dgrad.weight.k * 2;
+  const bool is_narrow = dgrad.x.dtype != DType::Float32;
+  if (!call.on_cuda() || dgrad.weight.dtype != DType::Float8E4M3 || !is_narrow || bytes == 0 ||
+      dgrad.groups.rows < kMinRowsOfGroup * dgrad.groups.count)
+    return;
+  const int64_t parts = ceil_div(dgrad.groups.count, larger<int64_t>(kMaxBytes / bytes, 1));
+  const int64_t groups = ceil_div(dgrad.groups.count, parts);
+  dgrad.widened = {call.scratch<char>(groups * bytes), groups};
 }
 
 }  // namespace moesaic

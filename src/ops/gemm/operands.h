@@ -37,4 +37,7 @@ WeightMatrix weight_matrix(Call& call, const Weight& weight);
 // gradients.
 TileMemory tile_memory(Call& call, int64_t rows, int64_t n, int64_t k, bool backward);
 
+// Takes scratch memory for the weight of an input's gradient, if that pays.
+void reserve_widened_weight(Call& call, GemmProblem& dgrad);
+
 }  // namespace moesaic

@@ -20,6 +20,8 @@ struct TileMemory {
   int64_t sums = 0;
   int64_t totals = 0;
   float* data = nullptr;
+  uint32_t* next_tile =
+      nullptr;  // all that CUDA needs: the counter from which a large product takes its tiles
 
   // Enough for every product that is no larger than this in any of its sizes.
   static TileMemory fitting(int64_t rows, int64_t columns, int64_t depth);

@@ -99,10 +99,16 @@ struct FusedSwiglu {
   float limit = kInfinity;
   void* activated = nullptr;  // backward, it is optional and weighted
   const void* hidden = nullptr;
-  const void* weights = nullptr;
-  DType weights_dtype = DType::Float32;
+  const float* weights = nullptr;
   void* grad_hidden = nullptr;
   float* dots = nullptr;  // optional: the weights' gradients, as a row of terms for every kDotColumns columns
+};
+
+// wgmma reads codes only along their rows. So the gradient of many rows is faster if the weight is first
+// dequantized into this scratch memory, some groups at a time.
+struct WidenedWeight {
+  void* data = nullptr;
+  int64_t groups = 0;
 };
 
 // y = x weight^T + bias, group by group. With offsets, the rows between the groups become zero. The gradient
@@ -116,7 +122,11 @@ struct GemmProblem {
   Values bias = {};           // a row for each group
   bool fills_unowned = true;  // false if nobody reads the rows between the groups
   FusedSwiglu swiglu = {};
+  WidenedWeight widened = {};
 
+  // The product of as many groups from `first` on as `widened` has room for.
+  GemmProblem part_from(int64_t first) const;
+  GemmProblem with_widened_weight() const;
   // For an activation of that width.
   bool can_fuse_swiglu(const Context& context, int64_t width) const;
 

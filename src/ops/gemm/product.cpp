@@ -30,6 +30,7 @@ Product product_of(const GemmProblem& problem) {
           .a = factor_of(problem.weight),
           .b = factor_of(problem.x, true),
           .out = problem.y,
+          .next_tile = problem.memory.next_tile,
           .bias = problem.bias,
           .swiglu = problem.swiglu};
 }
@@ -41,13 +42,35 @@ Product product_of(const WgradProblem& problem) {
           .fixed = static_cast<int>(problem.grad_y.width),
           .a = factor_of(problem.x, false),
           .b = factor_of(problem.grad_y, false),
-          .out = problem.grad_weight};
+          .out = problem.grad_weight,
+          .next_tile = problem.memory.next_tile};
 }
 
 }  // namespace gpu
 
+GemmProblem GemmProblem::part_from(int64_t first) const {
+  GemmProblem part = *this;
+  part.groups.count = smaller(widened.groups, groups.count - first);
+  for (Values* values : {&part.groups.offsets, &part.groups.counts}) {
+    if (*values) values->rows.data = values->rows.at(first);
+  }
+  part.weight.data += first * weight.group_stride;
+  part.weight.scales.rows.data += first * weight.scales_group_stride;
+  return part;
+}
+
+GemmProblem GemmProblem::with_widened_weight() const {
+  GemmProblem plain = *this;
+  const int64_t stride = weight.n * size_of(x.dtype);
+  plain.weight = {
+      static_cast<const char*>(widened.data), x.dtype, weight.n, weight.k, false, stride, weight.k * stride};
+  plain.widened = {};
+  return plain;
+}
+
 bool GemmProblem::can_fuse_swiglu(const Context& context, int64_t width) const {
   if (context.device.kind != Device::Kind::Cuda) return false;
+  if (widened.groups > 0) return with_widened_weight().can_fuse_swiglu(context, width);
   // A slice of codes must lie within one block of scales.
   const int multiple = weight.dtype == DType::Float8E4M3 ? gpu::kSliceRows : 8;
   return width % multiple == 0 && y.dtype != DType::Float32 &&

@@ -65,6 +65,7 @@ struct Product {
   Factor a;
   Factor b;
   Result out;
+  uint32_t* next_tile;  // scratch for a counter, or null
   Values bias = {};
   FusedSwiglu swiglu = {};
 

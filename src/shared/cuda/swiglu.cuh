@@ -35,12 +35,12 @@ __device__ __forceinline__ Vector<T, N> activate(const Activation& activation, V
 }
 
 // Writes `count` gradients of gates, and `width` further on those of their partners. Adds the vector's part
-// of the gradient of the row's weight to `grad_weight`.
+// of the gradient of the row's weight to `grad_weight`, and returns what `activate` gives without a weight.
 template <bool kAligned, class T>
-__device__ __forceinline__ void store_swiglu_gradient(const Activation& activation, const Vector<T>& gate,
-                                                      const Vector<T>& up, float weight,
-                                                      const Vector<T>& grad, T* grad_gate, int64_t width,
-                                                      int64_t count, float& grad_weight) {
+__device__ __forceinline__ Vector<T> store_swiglu_gradient(const Activation& activation,
+                                                           const Vector<T>& gate, const Vector<T>& up,
+                                                           float weight, const Vector<T>& grad, T* grad_gate,
+                                                           int64_t width, int64_t count, float& grad_weight) {
   SwigluGradient<float> grads[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -49,6 +49,8 @@ __device__ __forceinline__ void store_swiglu_gradient(const Activation& activati
   }
   store_vector<kAligned>(grad_gate, Vector<T>::generate([&](int i) { return grads[i].gate; }), count);
   store_vector<kAligned>(grad_gate + width, Vector<T>::generate([&](int i) { return grads[i].up; }), count);
+  return multiply(Vector<T>::generate([&](int i) { return grads[i].activated; }),
+                  Vector<T>::generate([&](int i) { return grads[i].capped_up; }));
 }
 
 }  // namespace moesaic::gpu

@@ -26,7 +26,12 @@ void GemmProblem::run<Backend::Cuda>(const Context& context) const {
   if ((y.data == nullptr && swiglu.mode == FusedSwiglu::Mode::None) || weight.n == 0 || groups.rows == 0)
     return;
   const Product product = product_of(*this);
-  multiply(context, product);
+  if (widened.groups == 0) multiply(context, product);
+  for (int64_t first = 0; widened.groups > 0 && first < groups.count; first += widened.groups) {
+    const GemmProblem part = part_from(first);
+    widen_weight(context, product_of(part), widened.data);
+    multiply(context, product_of(part.with_widened_weight()));
+  }
   if ((groups.offsets || groups.counts) && fills_unowned) fill_unowned_rows(context, product);
 }
 

@@ -10,6 +10,9 @@ void launch_wgmma(const Context& context, const Product& product, const ProductP
 void launch_mma(const Context& context, const Product& product, const ProductPlan& plan);
 void launch_fp32(const Context& context, const Product& product, const ProductPlan& plan);
 
+// Writes the N-major codes a as dense matrices of b's dtype.
+void widen_weight(const Context& context, const Product& product, void* to);
+
 // Zeroes the rows of the result that lie between the groups, and turns what a bad group touches into NaN.
 void fill_unowned_rows(const Context& context, const Product& product);
 

@@ -19,100 +19,133 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSharedBytes = 96 << 10;
 
+// What a thread loads of a tile: one vector in each of kPasses rows, `pass_rows` apart, of which `count`
+// values exist. These two ways are calls, so that the usual one keeps its registers.
+struct OwnVectors {
+  Span rows;  // from the thread's first
+  int pass_rows;
+  int column;
+  int count;
+  char* to;
+};
+
+constexpr int kPassBytes = kThreads * 16;
+
+// Rows of codes are aligned, and have whole vectors.
+template <class T, int kPasses, bool kAppliesScales>
+__device__ __noinline__ void load_codes(const Factor& factor, int group, OwnVectors own) {
+  Vector<uint8_t> codes[kPasses] = {};
+  float scales[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    scales[pass] = 1;
+    if (pass * own.pass_rows >= own.rows.count || own.count == 0) continue;
+    const int source = factor.source(own.rows.first + pass * own.pass_rows);
+    codes[pass] =
+        Vector<uint8_t>::load(reinterpret_cast<const uint8_t*>(factor.row(group, source)) + own.column);
+    if (kAppliesScales) scales[pass] = *factor.scale(group, source, own.column);
+  }
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass)
+    widen_codes<T>(codes[pass], scales[pass]).store(reinterpret_cast<T*>(own.to + pass * kPassBytes));
+}
+
+__device__ __noinline__ void load_unaligned(const Factor& factor, int group, OwnVectors own, int passes) {
+#pragma unroll 2
+  for (int pass = 0; pass < passes; ++pass) {
+    const bool present = pass * own.pass_rows < own.rows.count;
+    const int source = present ? factor.source(own.rows.first + pass * own.pass_rows) : 0;
+    const auto* from = reinterpret_cast<const Half*>(factor.row(group, source)) + own.column;
+    Vector<Half>::load(from, present ? own.count : 0, false)
+        .store(reinterpret_cast<Half*>(own.to + pass * kPassBytes));
+  }
+}
+
 // One operand's kExtent x kDepth tile of each stage.
-template <class T, int kExtent, int kDepth, bool kKMajor>
+template <class T, int kExtent, int kDepth, bool kKMajor, bool kScaled>
 class Operand {
  public:
   static constexpr int kRows = kKMajor ? kExtent : kDepth;
   static constexpr int kRowVectors = (kKMajor ? kDepth : kExtent) / 8;
   static constexpr int kBytes = kRows * kRowVectors * 16;
 
-  __device__ Operand(const Factor& factor, int group, Span extent, bool applies_scales)
-      : factor_(factor), group_(group), extent_(extent), applies_scales_(applies_scales) {
-    if constexpr (kKMajor) locate(extent);
+  __device__ Operand(const Factor& factor, int group, Span extent)
+      : factor_(factor), group_(group), extent_(extent) {
+    if constexpr (kKMajor && !kScaled) locate(extent, 0);
   }
 
+  // Steps must come in order.
   __device__ __forceinline__ void load(char* tile, Span depth) {
-    if constexpr (!kKMajor) locate(depth);
+    const Span rows = kKMajor ? extent_ : depth;
     const Span columns = kKMajor ? depth : extent_;
-    const int vector = threadIdx.x % kRowVectors;
-    const int count = clamped(columns.count - vector * 8, 0, 8);
-    const int column = count > 0 ? columns.first + vector * 8 : 0;
-    char* to = tile + offset(threadIdx.x / kRowVectors, vector);
-    if (!factor_.aligned) return load_unaligned(to, kKMajor ? extent_ : depth, column, count);
-    if (factor_.is_quantized()) return load_codes(to, column, count);
-    const char* from = factor_.row(group_, 0) + column * int64_t{sizeof(T)};
-    // The empty statement keeps the sum together, so that each row's address takes few instructions.
-    asm("" : "+l"(from));
-    const int64_t stride = factor_.matrix.rows.stride;
+    const int count = clamped(columns.count - own_vector() * 8, 0, 8);
+    const OwnVectors own{{rows.first + own_row(), rows.count - own_row()},
+                         kPassRows,
+                         columns.first + own_vector() * 8,
+                         count,
+                         tile + offset(own_row(), own_vector())};
+    if (kScaled || factor_.is_quantized()) return load_codes<T, kPasses, !kScaled>(factor_, group_, own);
+    if (!factor_.aligned) return load_unaligned(factor_, group_, own, kPasses);
+    if constexpr (!kKMajor) locate(rows, columns.first);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      cp_async_or_zero(shared_address(to) + pass * kPassBytes,
-                       from + static_cast<uint32_t>(max(sources_[pass], 0)) * stride,
-                       sources_[pass] >= 0 && count > 0);
+      const bool present = count > 0 && (kKMajor || pass * kPassRows < own.rows.count);
+      cp_async_or_zero(shared_address(own.to) + pass * kPassBytes, from_[pass], present);
+      from_[pass] += kDepth;
     }
   }
 
-  // The 16 x 16 values from `first` of the extent and `k` of the depth, in the order of mma's left operand.
-  static __device__ __forceinline__ void fragment(uint32_t (&to)[4], const char* tile, int first, int k) {
-    const int lane = lane_id();
+  // Where a lane's row lies among the 16 x 16 values at `first` of the extent and 0 of the depth. As mma's
+  // left operand, their four 8 x 8 matrices go along the extent first, and as two right operands along the
+  // depth.
+  template <bool kIsLeft>
+  static __device__ __forceinline__ int lane_offset(int first) {
+    const int along_extent = first + lane_id() / (kIsLeft ? 8 : 16) % 2 * 8;
+    const int along_depth = lane_id() / (kIsLeft ? 16 : 8) % 2 * 8;
+    return kKMajor ? offset(along_extent + lane_id() % 8, along_depth / 8)
+                   : offset(along_depth + lane_id() % 8, along_extent / 8);
+  }
+
+  // The 16 x 16 values that lie `further` along the extent and `k` along the depth from those.
+  static __device__ __forceinline__ void fragment(uint32_t (&to)[4], const char* tile, int lane_offset,
+                                                  int further, int k) {
+    const int row = kKMajor ? further : k;
+    const int vector = (kKMajor ? k : further) / 8;
     ldmatrix_x4<!kKMajor>(to,
-                          tile + (kKMajor ? offset(first + lane % 16, k / 8 + lane / 16)
-                                          : offset(k + lane % 8 + lane / 16 * 8, first / 8 + lane / 8 % 2)));
+                          tile + (lane_offset ^ vector % 8 * 16) + (row * kRowVectors + vector / 8 * 8) * 16);
   }
 
  private:
   static constexpr int kPassRows = kThreads / kRowVectors;
   static constexpr int kPasses = kRows / kPassRows;
-  static constexpr int kPassBytes = kThreads * 16;
   static_assert(kPassRows % 8 == 0, "a thread's swizzle must be the same in every pass");
 
+  static __device__ __forceinline__ int own_row() { return threadIdx.x / kRowVectors; }
+  static __device__ __forceinline__ int own_vector() { return threadIdx.x % kRowVectors; }
   static __device__ __forceinline__ int offset(int row, int vector) {
     return (row * kRowVectors + (vector ^ row % 8)) * 16;
   }
 
-  __device__ __forceinline__ int source_of(Span rows, int pass) const {
-    const int row = threadIdx.x / kRowVectors + pass * kPassRows;
-    return row < rows.count ? factor_.source(rows.first + row) : -1;
-  }
-
-  __device__ __forceinline__ void locate(Span rows) {
+  // Rows past the end repeat the last. Along the extent they reach no result.
+  __device__ __forceinline__ void locate(Span rows, int first_column) {
+    int sources[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) sources_[pass] = source_of(rows, pass);
-  }
-
-  // Rows of codes are aligned, and have whole vectors.
-  __device__ __forceinline__ void load_codes(char* to, int column, int count) const {
-    Vector<uint8_t> codes[kPasses] = {};
-    float scales[kPasses];
+    for (int pass = 0; pass < kPasses; ++pass)
+      sources[pass] = rows.first + min(own_row() + pass * kPassRows, rows.count - 1);
+    if (factor_.is_gathered()) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      scales[pass] = 1;
-      if (sources_[pass] < 0 || count == 0) continue;
-      codes[pass] = Vector<uint8_t>::load(
-          reinterpret_cast<const uint8_t*>(factor_.row(group_, sources_[pass])) + column);
-      if (applies_scales_) scales[pass] = *factor_.scale(group_, sources_[pass], column);
+      for (int& source : sources) source = factor_.source(source);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      widen_codes<T>(codes[pass], scales[pass]).store(reinterpret_cast<T*>(to + pass * kPassBytes));
-  }
-
-  __device__ __forceinline__ void load_unaligned(char* to, Span rows, int column, int count) const {
-#pragma unroll 2
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int source = source_of(rows, pass);
-      const T* from = reinterpret_cast<const T*>(factor_.row(group_, max(source, 0))) + column;
-      Vector<T>::load(from, source < 0 ? 0 : count, false)
-          .store(reinterpret_cast<T*>(to + pass * kPassBytes));
-    }
+      from_[pass] =
+          reinterpret_cast<const T*>(factor_.row(group_, sources[pass])) + first_column + own_vector() * 8;
   }
 
   const Factor& factor_;
   int group_;
   Span extent_;
-  bool applies_scales_;
-  int sources_[kPasses];  // negative for rows past the end, which become zeros
+  const T* from_[kPasses] = {};
 };
 
 template <class T, const TileShape& kTile, bool kAKMajor, bool kBKMajor, bool kScaled>
@@ -122,8 +155,8 @@ class TileProduct {
       : product_(product),
         tile_(tile),
         memory_(memory),
-        a_(product.a, tile.group, {tile.m, product.m - tile.m}, !kScaled),
-        b_(product.b, tile.group, tile.n, !kScaled),
+        a_(product.a, tile.group, {tile.m, product.m - tile.m}),
+        b_(product.b, tile.group, tile.n),
         m_(warp_id() % kWarpsM * kWarpM),
         n_(warp_id() / kWarpsM * kWarpN) {}
 
@@ -151,8 +184,8 @@ class TileProduct {
   }
 
  private:
-  using A = Operand<T, kTile.m, kTile.k, kAKMajor>;
-  using B = Operand<T, kTile.n, kTile.k, kBKMajor>;
+  using A = Operand<T, kTile.m, kTile.k, kAKMajor, kScaled>;
+  using B = Operand<T, kTile.n, kTile.k, kBKMajor, kScaled>;
   static constexpr int kStages = kSharedBytes / (A::kBytes + B::kBytes);
   static constexpr int kWarpsM = kTile.n > 32 ? 2 : 4;
   static constexpr int kWarpM = kTile.m / kWarpsM;
@@ -165,18 +198,20 @@ class TileProduct {
   }
 
   __device__ __forceinline__ void multiply(Sums& sums, const char* stage) const {
+    const int a_offset = A::template lane_offset<false>(m_);
+    const int b_offset = B::template lane_offset<true>(n_);
 #pragma unroll
     for (int k = 0; k < kTile.k; k += 16) {
       uint32_t a[kWarpM / 16][4];
 #pragma unroll
-      for (int j = 0; j < kWarpM / 16; ++j) A::fragment(a[j], stage, m_ + 16 * j, k);
+      for (int j = 0; j < kWarpM / 16; ++j) A::fragment(a[j], stage, a_offset, 16 * j, k);
 #pragma unroll
       for (int i = 0; i < kWarpN / 16; ++i) {
         uint32_t b[4];
-        B::fragment(b, stage + A::kBytes, n_ + 16 * i, k);
+        B::fragment(b, stage + A::kBytes, b_offset, 16 * i, k);
 #pragma unroll
         for (int j = 0; j < kWarpM / 8; ++j)
-          mma_m16n8k16<T>(sums[i][j], b, a[j / 2][j % 2], a[j / 2][j % 2 + 2]);
+          mma_m16n8k16<T>(sums[i][j], b, a[j / 2][j % 2 * 2], a[j / 2][j % 2 * 2 + 1]);
       }
     }
   }

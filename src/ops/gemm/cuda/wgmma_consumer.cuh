@@ -27,6 +27,7 @@ class Consumer {
         first_b_(ring.first_address() + pipeline_.b_offset) {}
 
   __device__ __forceinline__ void run(EpilogueStaging& staging) {
+    if (index_ == 1) leave_tensor_cores();
     for (bool waits = index_ == 1;; waits = true) {
       // If some were left undefined, ptxas would wait for every wgmma as it is issued.
       Sums<V> sums = {};
@@ -35,7 +36,11 @@ class Consumer {
       if (V::kTakesTurns && waits && !take_turn()) return;
       ring_.wait_until_full();
       const Tile tile = uniform(ring_.tile());
-      if (tile.group < 0) return pass_turn({-1});
+      if (tile.group < 0) {
+        if (index_ == 0) wait_for_tensor_cores();
+        return pass_turn({-1});
+      }
+      Epilogue<V>::prefetch(arguments_, tile);
       multiply_at_least<V::kMaxN>(sums, tile.n.count, tile.k.count);
       Epilogue<V>(arguments_, staging, tile, index_).run(sums);
       __syncwarp();
@@ -46,6 +51,7 @@ class Consumer {
   static constexpr int kGranule = V::kSumsRows ? kSliceRows : 16;
   static constexpr int kStageDepth = V::kLayers * V::kStep;
   static constexpr int kFirstTurnBarrier = 3;
+  static constexpr bool kAlternates = V::kScaled && V::kConsumers == 2;
 
   __device__ __forceinline__ int first_slice() const { return V::kTakesTurns ? 0 : index_ * V::kSlices; }
 
@@ -103,6 +109,22 @@ class Consumer {
     wgmma_commit();
   }
 
+  // A group's rows seldom fill their last stage.
+  template <int kN>
+  __device__ __forceinline__ void issue_last_rows(Sums<V>& sums, int rows) const {
+    const int offset = ring_.stage.index * pipeline_.stage_bytes;
+    int instruction = 0;
+#pragma unroll 1
+    do {
+      wgmma_fence();
+#pragma unroll
+      for (int slice = 0; slice < V::kSlices; ++slice)
+        wgmma<V::kDType, kN>(sums[slice], first_a_.after(offset + slice * kSliceBytes),
+                             first_b_.after(offset), instruction, true);
+      wgmma_commit();
+    } while (16 * ++instruction < rows);
+  }
+
   // One stage's products stay in flight while the next are issued.
   template <int kN>
   __device__ __forceinline__ void multiply(Sums<V>& sums, int depth) {
@@ -110,7 +132,7 @@ class Consumer {
 #pragma unroll 1
     do {
       acquire();
-      issue_stage<kN>(sums);
+      V::kSumsRows&& depth <= V::kStep - 16 ? issue_last_rows<kN>(sums, depth) : issue_stage<kN>(sums);
       wgmma_wait<1>();
       if (previous >= 0) release(previous);
       previous = ring_.stage.index;
@@ -121,6 +143,16 @@ class Consumer {
     release(previous);
 #pragma unroll
     for (auto& slice : sums) pin_accumulators<kN / 2>(slice);
+  }
+
+  // Left alone, two consumers of e4m3 fall into step: both multiply, and then both scale. These make them
+  // alternate.
+  __device__ __forceinline__ void wait_for_tensor_cores() const {
+    if (kAlternates && !(pipeline_.flags & 1)) named_barrier_sync(kFirstTurnBarrier + index_, 2 * kWarpgroup);
+  }
+  __device__ __forceinline__ void leave_tensor_cores() const {
+    if (kAlternates && !(pipeline_.flags & 1))
+      named_barrier_arrive(kFirstTurnBarrier + 1 - index_, 2 * kWarpgroup);
   }
 
   // The tensor cores keep few bits of a sum of e4m3 products, so each step's is scaled and added in fp32. The
@@ -137,6 +169,7 @@ class Consumer {
       for (int slice = 0; slice < V::kSlices; ++slice) {
         float run[kN / 2];
         pin_accumulators<kN / 2>(run);
+        wait_for_tensor_cores();
         wgmma_fence();
 #pragma unroll
         for (int instruction = 0; instruction < 4; ++instruction) {
@@ -144,6 +177,7 @@ class Consumer {
                                instruction, instruction > 0);
         }
         wgmma_commit();
+        leave_tensor_cores();
         add_scaled<kN>(sums[slice], run, scales, scales[V::kMaxN + first_slice() + slice]);
       }
       __syncwarp();

@@ -2,12 +2,12 @@
 //
 // A lane holds neighbours along n, and the result has m along its rows. So the sums are rounded and go
 // through shared memory 16 rows at a time, transposed by stmatrix. Each thread then has one 128-bit vector of
-// each slice, of one row, and SwiGLU works on those with the code, and so the bits, of its own kernel.
+// each slice, of one row.
 #pragma once
 
 #include "cuda/ptx/named_barrier.cuh"
 #include "ops/gemm/cuda/wgmma_pipeline.cuh"
-#include "shared/cuda/swiglu.cuh"
+#include "ops/gemm/cuda/wgmma_swiglu.cuh"
 
 namespace moesaic::gpu {
 
@@ -35,6 +35,14 @@ class Epilogue {
     thread_ &= kWarpgroup - 1;
   }
 
+  // What the tile's epilogue will read, before its products start.
+  static __device__ __forceinline__ void prefetch(const WgmmaArguments& arguments, const Tile& tile) {
+    if constexpr (kCanFuse && !V::kScaled) {
+      if (arguments.product.swiglu.mode == Mode::Backward)
+        prefetch_hidden<V::kTileSlices>(arguments.product, tile);
+    }
+  }
+
   __device__ __forceinline__ void run(const Sums<V>& sums) {
     if (!V::kSumsRows && product_.bias) load_bias();
     if (product_.out.dtype == DType::Float32) return store_floats(sums);
@@ -44,6 +52,11 @@ class Epilogue {
 
  private:
   using Mode = FusedSwiglu::Mode;
+  static constexpr bool kCanFuse = V::kSlices == 2 && !V::kSumsRows;
+
+  __device__ __forceinline__ Mode mode() const { return kCanFuse ? product_.swiglu.mode : Mode::None; }
+  // Where this thread's vector starts in a slice's part of a row.
+  __device__ __forceinline__ int vector() const { return thread_ % 8 * 8; }
 
   // The first of the two places in a slice whose sums this thread holds.
   __device__ __forceinline__ int held_m() const { return thread_ / kWarp * 16 + thread_ % kWarp / 4; }
@@ -87,114 +100,93 @@ class Epilogue {
 
   template <class T>
   __device__ __forceinline__ void store_rounded(const Sums<V>& sums) const {
-    uint32_t pairs[V::kSlices][V::kMaxN / 4];
-#pragma unroll
-    for (int slice = 0; slice < V::kSlices; ++slice) {
-#pragma unroll
-      for (int i = 0; i < V::kMaxN / 4; ++i)
-        pairs[slice][i] = pack_pair<T>(result(sums, slice, 2 * i), result(sums, slice, 2 * i + 1));
-    }
-    if (product_.swiglu.mode == Mode::Backward) prefetch_hidden();
+    const auto pair = [&](int slice, int index) {
+      return pack_pair<T>(result(sums, slice, 2 * index), result(sums, slice, 2 * index + 1));
+    };
     sync();
+    const bool aligned = (product_.m * sizeof(T) | reinterpret_cast<uintptr_t>(product_.out.data)) % 16 == 0;
+    if (mode() == Mode::None && aligned) return store_vectors<T>(pair);
+    if (mode() == Mode::None)
+      return for_each_row<T>(pair, [&](const T* staged, int n) { store_elements(staged, n); });
+    if constexpr (kCanFuse) {
+      if (mode() == Mode::Forward)
+        return for_each_row<T>(pair, ActivatedRows<T>(product_, tile_, slice_start(0) + vector()));
+      if constexpr (!V::kScaled)
+        for_each_row<T>(pair, DifferentiatedRows<T>(product_, tile_, slice_start(0), vector(), thread_ / 8));
+    }
+  }
+
+  // Returns the thread's vector of the first slice, in its row of the 16. The second slice's lies 64 further
+  // on.
+  template <class T>
+  __device__ __forceinline__ const T* transpose(int chunk, const uint32_t (&pairs)[V::kSlices][4]) const {
+    auto& buffer = staging_.values[chunk % 2];
+    const int lane = thread_ % kWarp;
+    const uint32_t to =
+        shared_address(&buffer[lane / 16 * 8 + lane % 8][thread_ / kWarp * 16 + lane / 8 % 2 * 8]);
+#pragma unroll
+    for (int slice = 0; slice < V::kSlices; ++slice) stmatrix_x4_trans(to + slice * kStepBytes, pairs[slice]);
+    sync();
+    return reinterpret_cast<const T*>(buffer[thread_ / 8]) + vector();
+  }
+
+  template <class T, class Pair>
+  __device__ __forceinline__ void store_vectors(const Pair& pair) const {
+    const int m = slice_start(0) + vector();
+    const int columns = m_end() - m;
+    const int rows = tile_.n.count - thread_ / 8;
+    T* to = static_cast<T*>(product_.out.data) +
+            product_.out_row(tile_.group, tile_.n.first + thread_ / 8) * product_.m + m;
+#pragma unroll
+    for (int chunk = 0; chunk < V::kMaxN / 16; ++chunk) {
+      if (16 * chunk >= tile_.n.count) break;
+      uint32_t pairs[V::kSlices][4];
+#pragma unroll
+      for (int i = 0; i < 4 * V::kSlices; ++i) pairs[i / 4][i % 4] = pair(i / 4, 4 * chunk + i % 4);
+      const T* staged = transpose<T>(chunk, pairs);
+      Vector<T> values[V::kSlices];
+#pragma unroll
+      for (int slice = 0; slice < V::kSlices; ++slice)
+        values[slice] = Vector<T>::load(staged + slice * kSliceRows);
+#pragma unroll
+      for (int slice = 0; slice < V::kSlices; ++slice)
+        store_if(16 * chunk < rows && slice * kSliceRows < columns, to + slice * kSliceRows,
+                 values[slice].words);
+      to += 16 * int64_t{product_.m};
+    }
+  }
+
+  // For work that is too long to unroll. Rounding all sums first frees half their registers for it.
+  template <class T, class Pair, class Finish>
+  __device__ __forceinline__ void for_each_row(const Pair& pair, Finish finish) const {
+    constexpr int kChunks = V::kMaxN / 16;
+    uint32_t pairs[kChunks][V::kSlices][4];
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks * V::kSlices; ++i)
+      pairs[i / 4 % kChunks][i / (4 * kChunks)][i % 4] = pair(i / (4 * kChunks), i % (4 * kChunks));
+    if constexpr (requires { finish.start(); }) finish.start();
 #pragma unroll 1
     for (int chunk = 0; chunk * 16 < tile_.n.count; ++chunk) {
-      auto& buffer = staging_.values[chunk % 2];
-      const int lane = thread_ % kWarp;
-      const uint32_t to =
-          shared_address(&buffer[lane / 16 * 8 + lane % 8][thread_ / kWarp * 16 + lane / 8 % 2 * 8]);
+      finish(transpose<T>(chunk, pairs[0]), chunk * 16 + thread_ / 8);
+      // Registers cannot be indexed at run time, so the next rows move up.
 #pragma unroll
-      for (int slice = 0; slice < V::kSlices; ++slice) {
-        stmatrix_x4_trans(to + slice * kStepBytes, pairs[slice]);
-        // Registers cannot be indexed at run time, so the next rows move up.
-#pragma unroll
-        for (int i = 4; i < V::kMaxN / 4; ++i) pairs[slice][i - 4] = pairs[slice][i];
+      for (int i = 0; i < 4 * V::kSlices * (kChunks - 1); ++i) {
+        const int later = i / (4 * V::kSlices) + 1;
+        pairs[later - 1][i / 4 % V::kSlices][i % 4] = pairs[later][i / 4 % V::kSlices][i % 4];
       }
-      sync();
-      finish_row(reinterpret_cast<const T*>(buffer[thread_ / 8]), chunk * 16 + thread_ / 8);
       __syncwarp();
     }
   }
 
-  // Eight threads share a row.
+  // Eight neighbouring threads take turns along the row.
   template <class T>
-  __device__ __forceinline__ void finish_row(const T* staged, int n) const {
-    const int64_t row = product_.out_row(tile_.group, tile_.n.first + n);
-    if constexpr (V::kSlices == 2 && !V::kSumsRows) {
-      if (product_.swiglu.mode == Mode::Forward) return activate_row(staged, row, n < tile_.n.count);
-      if constexpr (!V::kScaled) {
-        if (product_.swiglu.mode == Mode::Backward) return differentiate_row(staged, row, n < tile_.n.count);
-      }
-    }
+  __device__ __forceinline__ void store_elements(const T* staged, int n) const {
     if (n >= tile_.n.count) return;
-    T* to = static_cast<T*>(product_.out.data) + row * product_.m + slice_start(0);
-    const int columns = m_end() - slice_start(0);
-    if ((product_.m * sizeof(T) | reinterpret_cast<uintptr_t>(product_.out.data)) % 16 != 0) {
+    T* to = static_cast<T*>(product_.out.data) +
+            product_.out_row(tile_.group, tile_.n.first + n) * product_.m + slice_start(0);
+    const int columns = min(m_end() - slice_start(0), V::kSlices * kSliceRows);
 #pragma unroll 4
-      for (int m = thread_ % 8; m < min(columns, V::kSlices * kSliceRows); m += 8) to[m] = staged[m];
-      return;
-    }
-#pragma unroll
-    for (int slice = 0; slice < V::kSlices; ++slice) {
-      const int m = slice * kSliceRows + thread_ % 8 * 8;
-      if (m < columns) Vector<T>::load(staged + m).store(to + m);
-    }
-  }
-
-  template <class T>
-  __device__ __forceinline__ void activate_row(const T* staged, int64_t row, bool is_live) const {
-    const int width = product_.m / 2;
-    const int m = slice_start(0) + thread_ % 8 * 8;
-    if (!is_live || m >= width) return;
-    const auto gate = Vector<T>::load(staged + thread_ % 8 * 8);
-    const auto up = Vector<T>::load(staged + kSliceRows + thread_ % 8 * 8);
-    if (T* hidden = static_cast<T*>(product_.out.data)) {
-      gate.store(hidden + row * product_.m + m);
-      up.store(hidden + row * product_.m + width + m);
-    }
-    const Activation activation{product_.swiglu.limit};
-    activate(activation, gate, up, row).store(static_cast<T*>(product_.swiglu.activated) + row * width + m);
-  }
-
-  __device__ __forceinline__ void prefetch_hidden() const {
-    const auto* hidden = static_cast<const uint16_t*>(product_.swiglu.hidden);
-    const int m = min(tile_.m + thread_ % 2 * kSliceRows, product_.m - 1) + thread_ / 2 % 2 * product_.m;
-#pragma unroll 1
-    for (int n = thread_ / 4; n < tile_.n.count; n += kWarpgroup / 4)
-      prefetch_to_l2(hidden + int64_t{tile_.n.first + n} * 2 * product_.m + m);
-  }
-
-  template <class T>
-  __device__ __forceinline__ void differentiate_row(const T* staged, int64_t row, bool is_live) const {
-    const FusedSwiglu& swiglu = product_.swiglu;
-    const Activation activation{swiglu.limit};
-    const int first = tile_.m + thread_ % 8 * 8;
-    const int64_t gates = row * 2 * product_.m + first;
-    const int columns = is_live ? product_.m - first : 0;
-    const float weight = is_live ? load_float(swiglu.weights, swiglu.weights_dtype, row) : 0;
-    Vector<T> hidden[2][2] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i / 2 * kSliceRows < columns)
-        hidden[i / 2][i % 2] = Vector<T>::load(static_cast<const T*>(swiglu.hidden) + gates +
-                                               i / 2 * kSliceRows + i % 2 * product_.m);
-    }
-    float dot = 0;
-#pragma unroll
-    for (int slice = 0; slice < 2; ++slice) {
-      const int m = slice * kSliceRows;
-      if (m >= columns) break;
-      const auto &gate = hidden[slice][0], &up = hidden[slice][1];
-      store_swiglu_gradient<true>(activation, gate, up, weight, Vector<T>::load(staged + m + thread_ % 8 * 8),
-                                  static_cast<T*>(swiglu.grad_hidden) + gates + m, product_.m, 8, dot);
-      if (swiglu.activated == nullptr) continue;
-      const auto plain = activate(activation, gate, up, row);
-      Vector<T>::generate([&](int i) {
-        return plain[i] * weight;
-      }).store(static_cast<T*>(swiglu.activated) + row * product_.m + first + m);
-    }
-    dot = reduce_lanes<8>(dot, Sum{});
-    if (swiglu.dots != nullptr && columns > 0 && thread_ % 8 == 0)
-      swiglu.dots[tile_.m / FusedSwiglu::kDotColumns * product_.groups.given.rows + row] = dot;
+    for (int m = thread_ % 8; m < columns; m += 8) to[m] = staged[m - vector()];
   }
 
   const WgmmaArguments& arguments_;

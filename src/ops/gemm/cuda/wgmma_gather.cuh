@@ -17,12 +17,14 @@ class RowGather {
   __device__ __forceinline__ RowGather(const Factor& factor, const Divisor& top_k)
       : factor_(factor), top_k_(top_k) {}
 
-  // Only issues the loads of the picks. Absent rows repeat the last.
+  // Only issues the loads of the picks: each lane's are those of 1 in 32 of the warp's rows. Absent rows
+  // repeat the last.
   __device__ __forceinline__ void request(Span rows) {
     if (rows.count <= 0) return;
-    const int32_t* picks = factor_.matrix.picks + rows.first;
+    const int first = lane_id() / 4 * 8 + row() / 4 * 4 + lane_id() % 4;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) sources_[pass] = picks[min(8 * pass + row(), rows.count - 1)];
+    for (int i = 0; i < kPicks; ++i)
+      picks_[i] = factor_.matrix.picks[rows.first + min(first + 64 * i, rows.count - 1)];
   }
 
   // Turns each pick into the distance, in vectors, from the token kChains passes before. Stepping kChains
@@ -30,8 +32,13 @@ class RowGather {
   // of registers, and each copy waits until the one before has read it.
   __device__ __forceinline__ void find_tokens() {
     const auto vectors = static_cast<int>(factor_.matrix.rows.stride / 16);
+    int offsets[kPicks];
 #pragma unroll
-    for (int& source : sources_) source = static_cast<int>(top_k_.quotient(source & INT32_MAX)) * vectors;
+    for (int i = 0; i < kPicks; ++i)
+      offsets[i] = static_cast<int>(top_k_.quotient(picks_[i] & INT32_MAX)) * vectors;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      sources_[pass] = __shfl_sync(kAllLanes, offsets[pass / 8], pass % 8 * 4 + row() % 4);
 #pragma unroll
     for (int pass = kPasses - 1; pass >= kChains; --pass) sources_[pass] -= sources_[pass - kChains];
   }
@@ -75,6 +82,7 @@ class RowGather {
 
  private:
   static constexpr int kPasses = kRows / 8;
+  static constexpr int kPicks = ceil_div(kPasses, 8);
 
   static __device__ __forceinline__ int row() { return threadIdx.x / 8 % 8; }
   static __device__ __forceinline__ int vector() { return threadIdx.x % 8; }
@@ -90,6 +98,7 @@ class RowGather {
 
   const Factor& factor_;
   const Divisor& top_k_;
+  int picks_[kPicks] = {};
   int sources_[kPasses] = {};
 };
 
@@ -189,12 +198,12 @@ class CopyLoader {
     gather.request(rows);
     do {
       gather.find_tokens();
+      gather.request({rows.first + V::kStep, rows.count - V::kStep});
       ring_.wait_until_empty();
       gather.template copy_terms<V::kMaxN / kSliceRows>(ring_.address() + offset, first_byte, row_bytes,
                                                         rows.count, blocks);
       close_stage();
       rows = {rows.first + V::kStep, rows.count - V::kStep};
-      gather.request(rows);
     } while (rows.count > 0);
   }
 

@@ -27,12 +27,14 @@ __device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments
   if (threadIdx.x < arguments.pipeline.stages) {
     barriers.full[threadIdx.x].initialize(Producer<V>::arrivals(arguments.product));
     barriers.empty[threadIdx.x].initialize(Consumer<V>::kReaders * arguments.cluster_size());
-    if (threadIdx.x < TileQueue::kSlots)
-      queue.initialize(threadIdx.x, Producer<V>::loading_warps(arguments.product));
+    if (threadIdx.x == 0) queue.initialize(Producer<V>::loading_warps(arguments.product));
     fence_mbarrier_init();
   }
   if (threadIdx.x == kWarp && !arguments.product.a.is_gathered()) prefetch_tensor_map(arguments.a_map);
-  if (threadIdx.x == kWarp && !arguments.product.b.is_gathered()) prefetch_tensor_map(arguments.b_map);
+  if (threadIdx.x == kWarp && !arguments.product.b.is_gathered()) {
+    prefetch_tensor_map(arguments.b_map);
+    if (!V::kSumsRows) prefetch_tensor_map(arguments.short_b_map);
+  }
   __syncthreads();
   if (arguments.cluster_size() == 1) return;
   cluster_arrive_relaxed();
@@ -72,41 +74,45 @@ __global__ void __launch_bounds__(V::kThreads, V::kConsumers == 1 ? 2 : 1)
   }
 }
 
+inline MatrixStack stack_of(const Factor& factor, int64_t rows, int64_t matrices = 1) {
+  const RowMatrix& matrix = factor.matrix;
+  return {matrix.rows.data,   matrix.dtype, matrix.width,       rows,
+          matrix.rows.stride, matrices,     factor.group_stride};
+}
+
 inline WgmmaArguments wgmma_arguments(const Context& context, const Product& product,
                                       const ProductPlan& plan) {
-  const auto rows_map = [&](const Factor& factor, int box_rows) {
-    const RowMatrix& matrix = factor.matrix;
-    if (factor.is_gathered()) return CUtensorMap{};
-    return ragged_tensor_map(
-        context,
-        {matrix.rows.data, matrix.dtype, matrix.width, product.groups.given.rows, matrix.rows.stride},
-        box_rows);
-  };
-  const Divisor top_k(larger(product.a.matrix.top_k, product.b.matrix.top_k));
-  if (product.sums_rows)
-    return {rows_map(product.a, kSliceRows),
-            rows_map(product.b, kSliceRows),
-            product,
-            plan.tiling,
-            plan.pipeline,
-            top_k};
-  const RowMatrix& weight = product.a.matrix;
-  const MatrixStack weights{weight.rows.data,      weight.dtype,
-                            weight.width,          product.a.k_major ? product.m : product.fixed,
-                            weight.rows.stride,    product.group_count(),
-                            product.a.group_stride};
-  return {tensor_map(context, weights, plan.pipeline.slice_rows),
-          rows_map(product.b, plan.pipeline.b_capacity),
-          product,
-          plan.tiling,
-          plan.pipeline,
-          top_k};
+  const Factor& a = product.a;
+  const Factor& b = product.b;
+  const WgmmaPipeline& pipeline = plan.pipeline;
+  const int64_t rows = product.groups.given.rows;
+  WgmmaArguments arguments{{},
+                           {},
+                           {},
+                           product,
+                           plan.tiling,
+                           pipeline,
+                           Divisor(larger(a.matrix.top_k, b.matrix.top_k)),
+                           plan.is_dynamic};
+  if (product.sums_rows) {
+    if (!a.is_gathered()) arguments.a_map = ragged_tensor_map(context, stack_of(a, rows), kSliceRows);
+    if (!b.is_gathered()) arguments.b_map = ragged_tensor_map(context, stack_of(b, rows), kSliceRows);
+    return arguments;
+  }
+  arguments.a_map =
+      tensor_map(context, stack_of(a, a.k_major ? product.m : product.fixed, product.group_count()),
+                 pipeline.slice_rows);
+  if (b.is_gathered()) return arguments;
+  arguments.b_map = tensor_map(context, stack_of(b, rows), pipeline.tall_box);
+  arguments.short_b_map = tensor_map(context, stack_of(b, rows), pipeline.short_box);
+  return arguments;
 }
 
 template <class V>
 void launch_variant(const Context& context, const Product& product, const ProductPlan& plan) {
   const Launch shape{plan.blocks, V::kThreads, static_cast<size_t>(plan.pipeline.shared_bytes),
                      plan.tiling.multicast == Multicast::None ? 1 : 2};
+  if (plan.is_dynamic) fill_bytes(context, product.next_tile, sizeof(uint32_t), 0);
   launch(context, wgmma_kernel<V>, shape, wgmma_arguments(context, product, plan));
 }
 
@@ -127,7 +133,7 @@ void launch_wgmma(const Context& context, const Product& product, const ProductP
   } else if (product.sums_rows) {
     launch_variant<WgmmaVariant<kDType, kPingPongShape, false, false>>(context, product, plan);
   } else if (product.a.k_major) {
-    launch_one_of<kDType, true, kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape>(
+    launch_one_of<kDType, true, kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape, kWideShape>(
         context, product, plan);
   } else {
     launch_one_of<kDType, false, kFewRowsShape, kPingPongShape, kCooperativeShape>(context, product, plan);

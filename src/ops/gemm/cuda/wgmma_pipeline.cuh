@@ -31,10 +31,12 @@ struct WgmmaVariant {
 struct WgmmaArguments {
   CUtensorMap a_map;
   CUtensorMap b_map;
+  CUtensorMap short_b_map;
   Product product;
   Tiling tiling;
   WgmmaPipeline pipeline;
   Divisor top_k;
+  bool is_dynamic;
 
   __device__ __forceinline__ int cluster_size() const { return tiling.multicast == Multicast::None ? 1 : 2; }
 

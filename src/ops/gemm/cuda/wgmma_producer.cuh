@@ -23,24 +23,13 @@ class TmaLoader {
         a_policy_(pipeline_.streams_a ? cache_policy<Eviction::First>() : cache_policy<Eviction::Normal>()),
         b_policy_(cache_policy<Eviction::Normal>()) {}
 
-  // Safe before the PDL wait, as any prefetch to L2 is.
-  __device__ __forceinline__ void prefetch_weights(const Tile& tile) const {
-    const int depth = min(tile.k.count, pipeline_.prefetched_steps * V::kStep);
-#pragma unroll 1
-    for (int k = layer_ * V::kStep; k < depth; k += V::kLayers * V::kStep) {
-      if (!elect_one()) continue;
-#pragma unroll
-      for (int slice = 0; slice < V::kTileSlices; ++slice)
-        tma_prefetch_box(arguments_.a_map,
-                         a_box(tile.group, arguments_.slice_start(tile, slice), {k, V::kStep}));
-    }
-  }
-
   __device__ __forceinline__ void load(const Tile& tile) {
     const Multicast multicast = arguments_.tiling.multicast;
     const bool loads_a = !V::kSumsRows || !arguments_.product.a.is_gathered();
     const bool loads_b = !arguments_.product.b.is_gathered();
-    const int b_bytes = V::kSumsRows ? b_blocks(tile) * kSliceBytes : pipeline_.b_capacity * kStepBytes;
+    Boxes boxes{};
+    if (!V::kSumsRows && loads_b) boxes = boxes_of(tile);
+    const int b_bytes = V::kSumsRows ? b_blocks(tile) * kSliceBytes : boxes.rows * kStepBytes;
     const int bytes = (loads_a ? pipeline_.b_offset : 0) + (loads_b ? b_bytes : 0);
     int starts[V::kTileSlices];
 #pragma unroll
@@ -53,8 +42,8 @@ class TmaLoader {
         ring_.full().arrive_expect_tx(bytes);
         if (loads_a && multicast != Multicast::A) load_a<false>(tile, starts, k);
         if (loads_a && multicast == Multicast::A && has_turn) load_a<true>(tile, starts, k);
-        if (loads_b && multicast != Multicast::B) load_b<false>(tile, k);
-        if (loads_b && multicast == Multicast::B && has_turn) load_b<true>(tile, k);
+        if (loads_b && multicast != Multicast::B) load_b<false>(tile, boxes, k);
+        if (loads_b && multicast == Multicast::B && has_turn) load_b<true>(tile, boxes, k);
       }
       ring_.advance();
       k = {k.first + V::kLayers * V::kStep, k.count - V::kLayers * V::kStep};
@@ -69,6 +58,22 @@ class TmaLoader {
   }
 
  private:
+  // The last short box may hold rows of the next group, which reach no result.
+  struct Boxes {
+    int tall_rows;
+    int rows;
+  };
+
+  __device__ __forceinline__ Boxes boxes_of(const Tile& tile) const {
+    Boxes boxes{};
+#pragma unroll 1
+    while (boxes.tall_rows + pipeline_.tall_box - pipeline_.short_box < tile.n.count)
+      boxes.tall_rows += pipeline_.tall_box;
+#pragma unroll 1
+    for (boxes.rows = boxes.tall_rows; boxes.rows < tile.n.count;) boxes.rows += pipeline_.short_box;
+    return boxes;
+  }
+
   __device__ __forceinline__ void pass_on(const Tile& tile) const {
     ring_.wait_until_empty();
     if (layer_ == 0 && elect_one()) ring_.tile() = tile;
@@ -93,14 +98,25 @@ class TmaLoader {
   }
 
   template <bool kMulticast>
-  __device__ __forceinline__ void load_b(const Tile& tile, Span k) const {
+  __device__ __forceinline__ void load_b(const Tile& tile, Boxes boxes, Span k) const {
+    const auto load_box = [&](int offset, const CUtensorMap& map, int4 box) {
+      tma_load_box<kMulticast>(address() + pipeline_.b_offset + offset, map, box, ring_.full(), b_policy_);
+    };
+    if constexpr (V::kSumsRows) {
 #pragma unroll
-    for (int block = 0; block < (V::kSumsRows ? V::kMaxN / kSliceRows : 1); ++block) {
-      if (V::kSumsRows && block >= b_blocks(tile)) break;
-      const int4 box = V::kSumsRows ? ragged_box(tile.n.first + block * kSliceRows, k.first, k.count)
-                                    : ragged_box(k.first, tile.n.first, tile.n.count);
-      tma_load_box<kMulticast>(address() + pipeline_.b_offset + block * kSliceBytes, arguments_.b_map, box,
-                               ring_.full(), b_policy_);
+      for (int block = 0; block < V::kMaxN / kSliceRows; ++block) {
+        if (block < b_blocks(tile))
+          load_box(block * kSliceBytes, arguments_.b_map,
+                   ragged_box(tile.n.first + block * kSliceRows, k.first, k.count));
+      }
+    } else {
+      int row = 0;
+#pragma unroll 1
+      for (; row < boxes.tall_rows; row += pipeline_.tall_box)
+        load_box(row * kStepBytes, arguments_.b_map, make_int4(k.first, tile.n.first + row, 0, 0));
+#pragma unroll 1
+      for (; row < boxes.rows; row += pipeline_.short_box)
+        load_box(row * kStepBytes, arguments_.short_b_map, make_int4(k.first, tile.n.first + row, 0, 0));
     }
   }
 
@@ -113,35 +129,55 @@ class TmaLoader {
   uint64_t b_policy_;
 };
 
-// From the scheduling warp to the loading ones.
+// From the scheduling warp to the loading ones, a tile at a time. In a pair, the first block's scheduling
+// warp also tells the second's which number it drew.
 class TileQueue {
  public:
-  static constexpr int kSlots = 2;
-
-  __device__ __forceinline__ void initialize(int slot, int readers) {
-    full_[slot].initialize(1);
-    empty_[slot].initialize(readers);
+  __device__ __forceinline__ void initialize(int readers) {
+    full_.initialize(1);
+    empty_.initialize(readers);
+    number_sent_.initialize(1);
+    number_taken_.initialize(1);
   }
 
-  __device__ __forceinline__ void push(uint32_t index, const Tile& tile) {
-    empty_[index % kSlots].wait(index / kSlots + 1);
-    if (!elect_one()) return;
-    tiles_[index % kSlots] = tile;
-    full_[index % kSlots].arrive();
+  __device__ __forceinline__ void wait_for_room(uint32_t index) { empty_.wait(index + 1); }
+
+  __device__ __forceinline__ void push(const Tile& tile) {
+    if (elect_one()) {
+      tile_ = tile;
+      full_.arrive();
+    }
+    __syncwarp();
   }
 
   __device__ __forceinline__ Tile pop(uint32_t index) {
-    full_[index % kSlots].wait(index / kSlots);
-    const Tile tile = uniform(tiles_[index % kSlots]);
+    full_.wait(index);
+    const Tile tile = uniform(tile_);
     __syncwarp();
-    if (elect_one()) empty_[index % kSlots].arrive();
+    if (elect_one()) empty_.arrive();
     return tile;
   }
 
+  __device__ __forceinline__ void send_number(uint32_t draw, uint32_t number) {
+    number_taken_.wait(draw + 1);
+    if (elect_one()) number_sent_.store_in_block(1, &number_, number);
+  }
+
+  __device__ __forceinline__ uint32_t receive_number(uint32_t draw) {
+    if (elect_one()) number_sent_.arrive_expect_tx(sizeof(number_));
+    number_sent_.wait(draw);
+    const uint32_t number = uniform(static_cast<int>(number_));
+    if (elect_one()) number_taken_.arrive_in_block(0);
+    return number;
+  }
+
  private:
-  Mbarrier full_[kSlots];
-  Mbarrier empty_[kSlots];
-  Tile tiles_[kSlots];
+  Mbarrier full_;
+  Mbarrier empty_;
+  Mbarrier number_sent_;
+  Mbarrier number_taken_;
+  Tile tile_;
+  uint32_t number_;
 };
 
 template <class V>
@@ -172,16 +208,25 @@ class Producer {
 
  private:
   __device__ __forceinline__ void schedule() {
-    if (!arguments_.pipeline.starts_early) pdl_wait();
+    if (!arguments_.pipeline.starts_early || arguments_.is_dynamic) pdl_wait();
     TileScheduler scheduler(arguments_.product, arguments_.tiling, block_in_cluster());
-    const uint32_t clusters = gridDim.x >> (arguments_.cluster_size() - 1);
     for (uint32_t index = 0;; ++index) {
-      const Tile tile = scheduler.find(cluster_index() + index * clusters);
-      queue_.push(index, tile);
-      __syncwarp();
+      queue_.wait_for_room(index);
+      const Tile tile = scheduler.find(next_number(index));
+      queue_.push(tile);
       if (tile.group < 0) return;
       if (index > 0) bring_picks_to_l1(V::kSumsRows ? tile.k : tile.n);
     }
+  }
+
+  __device__ __forceinline__ uint32_t next_number(uint32_t index) {
+    if (V::kConsumers == 1 || !arguments_.is_dynamic)
+      return cluster_index() + index * (gridDim.x >> (arguments_.cluster_size() - 1));
+    if (block_in_cluster() == 1) return queue_.receive_number(index);
+    const uint32_t number =
+        uniform(lane_id() == 0 ? static_cast<int>(atomicAdd(arguments_.product.next_tile, 1)) : 0);
+    if (arguments_.cluster_size() == 2) queue_.send_number(index, number);
+    return number;
   }
 
   __device__ __forceinline__ void bring_picks_to_l1(Span rows) const {
@@ -195,9 +240,6 @@ class Producer {
   __device__ __forceinline__ void load_tiles(Loader loader) {
     uint32_t index = 0;
     Tile tile = queue_.pop(index);
-    if constexpr (requires { loader.prefetch_weights(tile); }) {
-      if (tile.group >= 0 && !V::kSumsRows) loader.prefetch_weights(tile);
-    }
     pdl_wait();
     if (arguments_.pipeline.triggers_early) pdl_trigger();
     for (; tile.group >= 0; tile = queue_.pop(++index)) {
