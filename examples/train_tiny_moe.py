@@ -3,7 +3,7 @@
     python examples/train_tiny_moe.py [FILE]
 
 The same model is trained twice from one seed: on moesaic's kernels, then on plain PyTorch. Each is evaluated
-with and without FP8 activations in its experts, and the two loss curves are plotted. Needs matplotlib.
+with and without FP8 in its experts, and the two loss curves are plotted. Needs matplotlib.
 """
 
 import argparse
@@ -21,12 +21,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import moesaic
-from moesaic.nn import HyperConnection, HyperHead, Router
+from moesaic.nn import HyperConnection, HyperHead, MoE, Router
 
-HIDDEN, HEADS, LAYERS, STREAMS = 64, 4, 2, 4
-EXPERTS, TOP_K, EXPERT_WIDTH = 8, 2, 64
+HIDDEN, HEADS, LAYERS, STREAMS = 128, 4, 2, 4
+EXPERTS, TOP_K, EXPERT_WIDTH = 8, 2, 128
 BATCH, CONTEXT, BYTES = 16, 64, 256
-FP8_GROUP = 32
 
 
 class Attention(nn.Module):
@@ -40,26 +39,15 @@ class Attention(nn.Module):
         return self.out(attended.transpose(1, 2).flatten(2))
 
 
-class Experts(nn.Module):
+class Experts(MoE):
     def __init__(self) -> None:
-        super().__init__()
-        self.router = Router(HIDDEN, EXPERTS, TOP_K, score="sigmoid", bias=True)
-        self.gate_up = nn.Parameter(torch.randn(EXPERTS, HIDDEN, 2 * EXPERT_WIDTH) * HIDDEN**-0.5)
-        self.down = nn.Parameter(torch.randn(EXPERTS, EXPERT_WIDTH, HIDDEN) * EXPERT_WIDTH**-0.5)
+        super().__init__(HIDDEN, EXPERT_WIDTH, EXPERTS, TOP_K, score="sigmoid", bias=True)
 
-    def forward(self, x: Tensor, fp8: bool) -> tuple[Tensor, Tensor]:
-        """The output and the router's logits."""
+    def in_fp8(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The same layer with its weights and their inputs quantized."""
         weights, ids, logits = self.router(x)
-        plan = moesaic.plan_dispatch(ids, EXPERTS)
-        rows, ends = moesaic.dispatch(x, plan), plan.offsets[1:]
-        if fp8:
-            rows = moesaic.dequantize(*moesaic.quantize(rows, FP8_GROUP), FP8_GROUP, dtype=x.dtype)
-        rows = functional.grouped_mm(rows, self.gate_up, offs=ends)
-        if fp8:
-            rows = moesaic.dequantize(*moesaic.swiglu_quantize(rows, FP8_GROUP), FP8_GROUP, dtype=x.dtype)
-        else:
-            rows = moesaic.swiglu(rows)
-        return moesaic.combine(functional.grouped_mm(rows, self.down, offs=ends), weights, plan), logits
+        gate_up, down = moesaic.quantize_weight(self.gate_up_proj), moesaic.quantize_weight(self.down_proj)
+        return moesaic.experts(x, ids, weights, gate_up, down), logits
 
 
 class Layer(nn.Module):
@@ -83,7 +71,7 @@ class TinyMoe(nn.Module):
         for layer in self.layers:
             streams = layer.before_attention(streams, output)
             streams = layer.before_experts(streams, layer.attention(streams.layer_input))
-            output, logits = layer.experts(streams.layer_input, fp8)
+            output, logits = (layer.experts.in_fp8 if fp8 else layer.experts)(streams.layer_input)
             router_logits.append(logits)
         loss = -moesaic.log_probs(self.unembedding(self.head(streams, output)), windows[:, 1:]).mean()
         balance = moesaic.balance_loss(router_logits, TOP_K, score="sigmoid", scope="sequence")
@@ -99,7 +87,7 @@ def train(name: str, text: Tensor, steps: int) -> list[float]:
     training, held_out = text.tensor_split([len(text) * 9 // 10])
     model = TinyMoe().to(text.device)
     routers = [module for module in model.modules() if isinstance(module, Router)]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     losses, start = [], time.perf_counter()
     for _ in track(range(steps), f"{name:<8}", transient=True):
         loss, router_loss = model(sample(training, BATCH))

@@ -1,4 +1,4 @@
-// Runs a whole mixture-of-experts layer on the CPU. Then it sends tokens to their experts and back, on the
+// Runs a whole mixture-of-experts layer, and then sends tokens to their experts and back. It does both on the
 // CPU and, if there is one, on a GPU.
 #include <moesaic/experts.h>
 #include <moesaic/gemm.h>
@@ -169,10 +169,14 @@ bool round_trip(const char* name, const Context& context, const Memory& memory) 
   return unchanged;
 }
 
-bool round_trip_on_gpu() {
+bool run_both(const char* name, const Context& context, const Memory& memory) {
+  return whole_layer(context, memory) && round_trip(name, context, memory);
+}
+
+bool run_on_gpu() {
   std::string reason = moesaic::cuda_unavailable_reason();
 #ifdef WITH_CUDA
-  if (reason.empty()) return round_trip("cuda", Context::cuda(), kCudaMemory);
+  if (reason.empty()) return run_both("cuda", Context::cuda(), kCudaMemory);
 #else
   if (reason.empty()) reason = "this program was built without the CUDA toolkit";
 #endif
@@ -183,9 +187,7 @@ bool round_trip_on_gpu() {
 }  // namespace
 
 int main() try {
-  const bool right = whole_layer(Context::cpu(), kHostMemory) &&
-                     round_trip(moesaic::cpu_instruction_set(), Context::cpu(), kHostMemory) &&
-                     round_trip_on_gpu();
+  const bool right = run_both(moesaic::cpu_instruction_set(), Context::cpu(), kHostMemory) && run_on_gpu();
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

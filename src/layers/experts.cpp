@@ -113,31 +113,80 @@ struct Routing {
   }
 };
 
-// The left operand of a product: the values themselves, or their codes if the weight is quantized.
-class Factor {
+// x as the left operand of a product: its values, or their codes if the weight is quantized.
+class Tokens {
  public:
-  Factor(Call& call, const View& values, const Weight& weight, const std::optional<View>& counts = {})
-      : values_(call.readable(values)), options_(input_options(weight)) {
-    options_.counts = counts;
-    if (weight.scales) quantized_ = quantized_scratch(call, values.shape);
+  Tokens(Call& call, const View& x, const Weight& weight)
+      : x_(call.readable(x)), options_(input_options(weight)) {
+    if (weight.scales) quantized_ = quantized_scratch(call, x.shape);
   }
 
   RowMatrix matrix(Call& call) const {
-    return quantized_ ? row_matrix(call, *quantized_) : row_matrix(call, values_);
+    return quantized_ ? row_matrix(call, *quantized_) : row_matrix(call, x_);
   }
 
   void prepare(const Context& context) const {
-    if (quantized_) quantize(context, values_, options_, quantized_->codes, quantized_->scales);
-  }
-  void activate(const Context& context, const View& hidden, const SwigluOptions& options) const {
-    if (!quantized_) return swiglu(context, hidden, options, options_.counts, values_);
-    swiglu_quantize(context, hidden, options, options_, quantized_->codes, quantized_->scales);
+    if (quantized_) quantize(context, x_, options_, quantized_->codes, quantized_->scales);
   }
 
  private:
-  View values_;
+  View x_;
   QuantizeOptions options_;
   std::optional<QuantizedRows> quantized_;
+};
+
+// The first product, SwiGLU and, if `down` is quantized, the activation's codes. The product's kernel does as
+// much of that as it can, and what it passes on to no other kernel needs no memory.
+class GateUpForward {
+ public:
+  GateUpForward(Call& call, const Routing& routing, const GemmProblem& product,
+                const ExpertParameters& parameters, bool has_result)
+      : product_(product), limit_(parameters.limit), options_(input_options(parameters.down)) {
+    const int64_t width = product.weight.n / 2;
+    const DType dtype = product.y.dtype;
+    options_.counts = routing.used_rows();
+    if (parameters.down.scales) quantized_ = quantized_scratch(call, routing.shape(width));
+    activates_ = product.can_fuse_swiglu(call.context(), width) && is_aligned(product.y.data);
+    quantizes_ = activates_ && quantized_ && product.can_fuse_quantization();
+    if (!activates_ && !has_result)
+      product_.y.data = scratch_view(call, dtype, routing.shape(2 * width)).data;
+    hidden_ = dense_view(call, product_.y.data, dtype, routing.shape(2 * width));
+    activated_ = scratch_view(call, dtype, routing.shape(width), !quantized_ || (activates_ && !quantizes_));
+    if (activates_)
+      product_.swiglu = {FusedSwiglu::Mode::Forward, rounded_limit(limit_, dtype), activated_.data};
+    if (quantizes_) fuse_quantization();
+  }
+
+  RowMatrix activation(Call& call) const {
+    return quantized_ ? row_matrix(call, *quantized_) : row_matrix(call, activated_);
+  }
+
+  void run(Call& call) const {
+    const Context& context = call.context();
+    call.run(product_);
+    if (!activates_ && !quantized_) swiglu(context, hidden_, {limit_}, options_.counts, activated_);
+    if (!quantized_ || quantizes_) return;
+    if (activates_) return quantize(context, activated_, options_, quantized_->codes, quantized_->scales);
+    swiglu_quantize(context, hidden_, {limit_}, options_, quantized_->codes, quantized_->scales);
+  }
+
+ private:
+  void fuse_quantization() {
+    if (!quantized_) return;
+    product_.swiglu.codes = static_cast<uint8_t*>(quantized_->codes.data);
+    product_.swiglu.scales = static_cast<float*>(quantized_->scales.data);
+    product_.swiglu.pow2 = options_.pow2;
+    product_.swiglu.eps = static_cast<float>(options_.eps);
+  }
+
+  GemmProblem product_;
+  std::optional<double> limit_;
+  QuantizeOptions options_;
+  std::optional<QuantizedRows> quantized_;
+  bool activates_;
+  bool quantizes_;
+  View hidden_;
+  View activated_;
 };
 
 struct Sizes {
@@ -174,6 +223,8 @@ class DownBackward {
     dgrad_ = routing.product(upstream, weight_matrix(call, parameters.down).transposed(),
                              dense_view(call, nullptr, saved.dtype, {}), memory);
     if (differentiates_) reserve_widened_weight(call, dgrad_);
+    // Codes are never fused, also once they are widened, or a token's `dots` would depend on the number of
+    // rows.
     const bool fused = differentiates_ && dgrad_.can_fuse_swiglu(call.context(), width);
     activated_ = scratch_view(call, saved.dtype, routing.shape(width), activates_ || !fused);
     if (!fused) {
@@ -181,13 +232,13 @@ class DownBackward {
       return;
     }
     dot_terms_ = wanted.weights ? ceil_div(width, FusedSwiglu::kDotColumns) : 0;
-    dgrad_.swiglu = {FusedSwiglu::Mode::Backward,
-                     rounded_limit(limit_, saved.dtype),
-                     activated_.data,
-                     hidden_.data,
-                     static_cast<const float*>(row_weights_.data),
-                     grad_hidden_.data,
-                     call.scratch<float>(dot_terms_ * routing.rows)};
+    dgrad_.swiglu = {.mode = FusedSwiglu::Mode::Backward,
+                     .limit = rounded_limit(limit_, saved.dtype),
+                     .activated = activated_.data,
+                     .hidden = hidden_.data,
+                     .weights = static_cast<const float*>(row_weights_.data),
+                     .grad_hidden = grad_hidden_.data,
+                     .dots = call.scratch<float>(dot_terms_ * routing.rows)};
   }
 
   const View& activated() const { return activated_; }
@@ -252,31 +303,21 @@ void experts(const Context& context, const View& x, const View& ids, const View&
   const Routing routing(call, ids, sizes.experts);
   const View result = dense_view(call, call.output(y, "y", dtype, x.shape), dtype, x.shape);
   const View pick_weights = call.readable(weights);
-  const Factor tokens(call, x, gate_up);
+  const Tokens tokens(call, x, gate_up);
   const TileMemory memory = layer_memory(call, routing.rows, sizes, false);
-  void* kept = call.optional_output(saved, "saved", dtype, {routing.rows, 2 * sizes.intermediate});
-  GemmProblem first{.groups = routing.groups(),
-                    .x = routing.gathered(tokens.matrix(call)),
-                    .weight = weight_matrix(call, gate_up),
-                    .y = {kept, dtype},
-                    .memory = memory,
-                    .fills_unowned = bool{saved}};
-  const bool fused = first.can_fuse_swiglu(context, sizes.intermediate) && is_aligned(kept);
-  if (!fused && !saved) first.y.data = scratch_view(call, dtype, routing.shape(2 * sizes.intermediate)).data;
-  const View hidden = dense_view(call, first.y.data, dtype, routing.shape(2 * sizes.intermediate));
-  // It is not kept unquantized if `swiglu_quantize` can go straight to its codes.
-  const View activated = scratch_view(call, dtype, routing.shape(sizes.intermediate), fused || !down.scales);
-  if (fused) first.swiglu = {FusedSwiglu::Mode::Forward, rounded_limit(limit, dtype), activated.data};
-  const Factor activation(call, activated, down, routing.used_rows());
+  const View hidden = output_view(call, saved, "saved", dtype, {routing.rows, 2 * sizes.intermediate});
+  GemmProblem product =
+      routing.product(routing.gathered(tokens.matrix(call)), weight_matrix(call, gate_up), hidden, memory);
+  product.fills_unowned = bool{saved};
+  const GateUpForward first(call, routing, product, parameters, bool{saved});
   const View rows = scratch_view(call, dtype, {routing.rows, sizes.hidden});
-  GemmProblem second = routing.product(activation.matrix(call), weight_matrix(call, down), rows, memory);
+  GemmProblem second = routing.product(first.activation(call), weight_matrix(call, down), rows, memory);
   second.groups.settled = true;
 
   call.start();
   tokens.prepare(context);
   routing.sort(context);
-  call.run(first);
-  fused ? activation.prepare(context) : activation.activate(context, hidden, {limit});
+  first.run(call);
   call.run(second);
   combine(context, rows, pick_weights, routing.slots, routing.picks, result);
 }

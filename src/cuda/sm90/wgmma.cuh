@@ -75,12 +75,30 @@ __device__ __forceinline__ void pin_accumulators(float (&d)[kSize]) {
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(d[i]);
 }
 
-// Stores four 8 x 8 matrices of 16-bit values, each transposed. Lane 8 m + r names where column r of matrix m
-// goes.
-__device__ __forceinline__ void stmatrix_x4_trans(uint32_t address, const uint32_t* m) {
-  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
+// Starts d = a b over all 128 bytes of k, as one group.
+template <DType kDType, int kN>
+__device__ __forceinline__ void multiply_step(float (&d)[kN / 2], WgmmaOperand<true> a,
+                                              WgmmaOperand<true> b) {
+  pin_accumulators<kN / 2>(d);
+  wgmma_fence();
+#pragma unroll
+  for (int instruction = 0; instruction < 4; ++instruction)
+    wgmma<kDType, kN>(d, a, b, instruction, instruction > 0);
+  wgmma_commit();
+}
+
+// Stores four 8 x 8 matrices of 16-bit values. Lane 8 m + r names where row r of matrix m goes, or column r.
+template <bool kTransposed>
+__device__ __forceinline__ void stmatrix_x4(uint32_t address, const uint32_t (&m)[4]) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  }
 }
 
 }  // namespace moesaic::gpu

@@ -55,19 +55,18 @@ ProductPlan plan_with(const Product& product, const DeviceInfo& device, Kernel k
           smaller<int64_t>(max_tiles(product, tiling), 256 * int64_t{device.multiprocessors}), tile};
 }
 
-// The largest tiles that keep the card busy.
+// The largest tiles that keep the card busy. The smaller ones take long steps of k, along the rows.
 ProductPlan plan_fp32(const Product& product, const DeviceInfo& device) {
-  const ProductPlan large = plan_with(product, device, Kernel::Fp32, kFp32Large);
-  const ProductPlan medium = plan_with(product, device, Kernel::Fp32, kFp32Medium);
-  const ProductPlan small = plan_with(product, device, Kernel::Fp32, kFp32Small);
-  if (!product.is_plain()) return medium;
-  const TileShape all[] = {kFp32Small, kFp32Medium, kFp32Large, kFp32Narrow, kF4, kF5};
-  if (tune("fp32=", -1) >= 0) return plan_with(product, device, Kernel::Fp32, all[tune("fp32=", 0)]);
-  if (large.blocks >= device.multiprocessors && expected_n(product) > 24) return large;
-  const bool is_long = !product.sums_rows && product.a.k_major && product.fixed >= kFp32Small.k / 2;
-  return is_long && (expected_n(product) <= kFp32Small.n || small.blocks <= 4 * device.multiprocessors)
-             ? small
-             : medium;
+  const auto with = [&](TileShape tile) { return plan_with(product, device, Kernel::Fp32, tile); };
+  const int64_t n = expected_n(product);
+  if (!product.is_plain()) return with(kFp32Medium);
+  if (with(kFp32Large).blocks >= device.multiprocessors && n > 24) return with(kFp32Large);
+  if (product.sums_rows || !product.a.k_major || product.fixed < kFp32Narrow.k) return with(kFp32Medium);
+  if (product.fixed >= kFp32Small.k / 2 &&
+      (n <= kFp32Small.n || with(kFp32Small).blocks <= 2 * int64_t{device.multiprocessors}))
+    return with(kFp32Small);
+  return with(2 * with(kFp32Medium).blocks <= device.multiprocessors || n <= kFp32Narrow.n ? kFp32Narrow
+                                                                                           : kFp32Medium);
 }
 
 ProductPlan plan_mma(const Product& product, const DeviceInfo& device) {
@@ -87,73 +86,82 @@ struct WgmmaTile {
   int m_step() const { return shape.tile_slices() * slice_rows; }
 };
 
-WgmmaShape large_shape(const Product& product) {
-  return product.b.is_quantized() ? kQuantizedShape : kPingPongShape;
-}
-WgmmaShape narrow_shape(const Product& product) {
-  return product.b.is_quantized() ? kNarrowQuantizedShape : kNarrowShape;
+int granule_of(const Product& product, WgmmaShape shape) {
+  return product.sums_rows || shape == kQuantizedShape ? kSliceRows : kGranule;
 }
 
-// A rough count of the cycles of the busiest block, for a single group. A step of k is bound by the tensor
-// cores, by what one multiprocessor can take in, by what L2 can give to all of them, or by its barriers.
+// Its epilogue writes only 128-bit vectors of 16-bit values.
+bool suits_quantized_shape(const Product& product) {
+  return product.out.dtype != DType::Float32 && product.m % 8 == 0 && is_aligned(product.out.data);
+}
+
+// A rough count of the cycles of the busiest block, for a single group, with constants fitted on an H100. A
+// step of k is bound by the tensor cores or by the shared memory that feeds them, and slows as L2 gets
+// busier.
 int64_t estimated_cycles(const Product& product, const WgmmaTile& tile, int multiprocessors) {
-  constexpr int kBlockBytesPerCycle = 56;
-  constexpr int kL2BytesPerCycle = 3600;
-  constexpr int kStageCycles = 300;
-  constexpr int kClusterCycles = 500;
+  constexpr int kL2BytesPerCycle = 4700;
+  constexpr int kL2BytesPerAddedCycle = 12500;
+  constexpr int kStoreCyclesPerRow = 28;
+  constexpr int kClusterCycles = 125;
   const int64_t rows = product.groups.given.rows;
   const int m_sharers = tile.multicast == Multicast::A ? 2 : 1;
   const int n_sharers = tile.multicast == Multicast::B ? 2 : 1;
   const int64_t n_tiles = round_up(ceil_div(rows, tile.n_step), m_sharers);
   const int64_t tiles = n_tiles * round_up(tiles_of(product.m, tile.m_step()), n_sharers);
   const int64_t waves = ceil_div(tiles, multiprocessors);
-  const int64_t n = waves > 2 ? ceil_div(rows, n_tiles) : round_up(ceil_div(rows, n_tiles), kGranule);
+  const int64_t n = round_up(ceil_div(rows, n_tiles), waves > 2 ? 1 : granule_of(product, tile.shape));
   const int64_t from_l2 =
       (tile.m_step() / m_sharers + smaller(n, rows) / n_sharers) * kStepBytes * ceil_div(tiles, waves);
-  const int64_t step = std::max({tile.shape.tile_slices() * larger(2 * n, 128 + n),
-                                 (tile.m_step() + n) * kStepBytes / kBlockBytesPerCycle,
-                                 from_l2 / kL2BytesPerCycle, int64_t{kStageCycles / tile.shape.layers}});
+  const int64_t multiply = tile.shape.tile_slices() * larger(2 * n, 128 + n);
+  const int64_t step = larger(multiply, from_l2 / kL2BytesPerCycle) + from_l2 / kL2BytesPerAddedCycle;
   const int64_t steps = ceil_div(int64_t{product.fixed} * size_of(product.b.matrix.dtype), kStepBytes);
-  const int64_t store = 12 * n * tile.shape.slices;
-  return waves * steps * step + (tile.shape == kPingPongShape ? 1 : waves) * store +
+  const int64_t stores = tile.shape == kPingPongShape ? 1 : waves;
+  return waves * steps * step + stores * kStoreCyclesPerRow * n * tile.shape.slices +
          (m_sharers * n_sharers - 1) * kClusterCycles;
 }
 
 // With one group the loads are known, so the tiles can be made to fill whole waves.
 WgmmaTile dense_tile(const Product& product, int multiprocessors) {
+  constexpr int kAttempts = 4;
   const int64_t rows = product.groups.given.rows;
   WgmmaTile best{};
   int64_t least = INT64_MAX;
   const auto consider = [&](WgmmaShape shape, int slice_rows) {
     int64_t n_tiles = ceil_div(rows, shape.max_n);
-    for (int attempt = 0; attempt < 6 && n_tiles <= ceil_div(rows, kGranule); ++attempt) {
+    for (int attempt = 0; attempt < kAttempts && n_tiles <= ceil_div(rows, granule_of(product, shape));
+         ++attempt) {
       for (const Multicast multicast : {Multicast::None, Multicast::A, Multicast::B}) {
         const WgmmaTile tile{shape, slice_rows, tiles_of(rows, static_cast<int>(n_tiles)), multicast};
         const int64_t cycles = estimated_cycles(product, tile, multiprocessors);
         if (cycles < least) std::tie(best, least) = std::pair(tile, cycles);
       }
-      n_tiles += 1 + n_tiles / 64;
+      n_tiles += 1 + n_tiles / (attempt == 0 ? 32 : 5);
     }
   };
-  if (rows <= 1024) consider(kFewRowsShape, kSliceRows);
+  const bool is_quantized = product.b.is_quantized();
   for (int slice_rows = kSliceRows; slice_rows >= 16 && product.a.k_major; slice_rows /= 2)
-    consider(narrow_shape(product), slice_rows);
-  consider(large_shape(product), kSliceRows);
+    consider(is_quantized ? kNarrowQuantizedShape : kNarrowShape, slice_rows);
+  consider(kFewRowsShape, kSliceRows);
+  if (rows <= kFewRowsShape.max_n) return best;
+  if (is_quantized && suits_quantized_shape(product)) consider(kQuantizedShape, kSliceRows);
+  if (is_quantized) return best;
+  consider(kPingPongShape, kSliceRows);
+  consider(kCooperativeShape, kSliceRows);
   return best;
 }
 
 bool pairs_up(int64_t tiles) { return tiles % 2 == 0 || tiles > 8; }
 
+// A gathered operand does not come by TMA, and so cannot be multicast.
 WgmmaTile wgrad_tile(const Product& product, int multiprocessors) {
-  WgmmaTile tile{
-      kPingPongShape, kSliceRows,
-      static_cast<int>(smaller<int64_t>(kPingPongShape.max_n, round_up(product.fixed, kSliceRows)))};
+  const auto n_step = smaller<int64_t>(kPingPongShape.max_n, round_up(product.fixed, kSliceRows));
+  WgmmaTile tile{kPingPongShape, kSliceRows, static_cast<int>(n_step)};
   const int64_t m_tiles = tiles_of(product.m, tile.m_step());
-  while (tile.n_step > kSliceRows &&
-         product.group_count() * m_tiles * tiles_of(product.fixed, tile.n_step - kSliceRows) <=
-             multiprocessors)
+  const auto tiles_with = [&](int step) {
+    return product.group_count() * m_tiles * tiles_of(product.fixed, step);
+  };
+  while (tile.n_step > kSliceRows && tiles_with(tile.n_step - kSliceRows) <= multiprocessors)
     tile.n_step -= kSliceRows;
-  // A gathered operand does not come by TMA, and so cannot be multicast.
   if (!product.b.is_gathered() && pairs_up(m_tiles)) {
     tile.multicast = Multicast::B;
   } else if (!product.a.is_gathered() && pairs_up(tiles_of(product.fixed, tile.n_step))) {
@@ -162,16 +170,25 @@ WgmmaTile wgrad_tile(const Product& product, int multiprocessors) {
   return tile;
 }
 
-WgmmaTile wgmma_tile(const Product& product, int multiprocessors) {
-  if (product.sums_rows) return wgrad_tile(product, multiprocessors);
-  if (is_dense(product)) return dense_tile(product, multiprocessors);
+// Cooperating consumers read the least from L2, but stop multiplying while they store. So they need a long k,
+// unless the rows are gathered, which the pair of blocks cannot share.
+WgmmaShape grouped_shape(const Product& product) {
+  if (product.b.is_quantized()) return suits_quantized_shape(product) ? kQuantizedShape : kFewRowsShape;
+  const int long_k =
+      product.b.is_gathered() && product.swiglu.mode != FusedSwiglu::Mode::Backward ? 2048 : 4096;
+  return product.fixed >= long_k && expected_n(product) > kPingPongShape.max_n ? kCooperativeShape
+                                                                               : kPingPongShape;
+}
+
+WgmmaTile grouped_tile(const Product& product) {
   const int64_t n = expected_n(product);
   // Room for twice the usual load. A busier expert takes more tiles, which find its weights in L2.
   if (n <= 32) return {kFewRowsShape, kSliceRows, n <= 4 ? 16 : n <= 16 ? 32 : 64};
-  const WgmmaShape shape = large_shape(product);
+  const WgmmaShape shape = grouped_shape(product);
   WgmmaTile tile{shape, kSliceRows, shape.max_n};
   if (n < 128) return tile;
-  if (!product.b.is_gathered() && pairs_up(tiles_of(product.m, tile.m_step()))) {
+  if (shape != kCooperativeShape && !product.b.is_gathered() &&
+      pairs_up(tiles_of(product.m, tile.m_step()))) {
     tile.multicast = Multicast::B;
   } else if (n > shape.max_n) {
     tile.multicast = Multicast::A;
@@ -179,12 +196,15 @@ WgmmaTile wgmma_tile(const Product& product, int multiprocessors) {
   return tile;
 }
 
-WgmmaPipeline pipeline_of(const Product& product, const WgmmaTile& tile, const DeviceInfo& device) {
+WgmmaTile wgmma_tile(const Product& product, int multiprocessors) {
+  if (product.sums_rows) return wgrad_tile(product, multiprocessors);
+  return is_dense(product) ? dense_tile(product, multiprocessors) : grouped_tile(product);
+}
+
+WgmmaPipeline stages_for(const Product& product, const WgmmaTile& tile, const DeviceInfo& device) {
   constexpr int kSwizzleBytes = 1024;
-  WgmmaPipeline pipeline{
-      tile.shape, tile.slice_rows,
-      static_cast<int>(round_up(
-          tile.n_step, product.b.is_gathered() && tile.n_step > kGranule ? 2 * kGranule : kGranule))};
+  const int capacity = static_cast<int>(round_up(tile.n_step, granule_of(product, tile.shape)));
+  WgmmaPipeline pipeline{tile.shape, tile.slice_rows, capacity};
   pipeline.b_offset = tile.m_step() * kStepBytes;
   pipeline.scales_offset = pipeline.b_offset + pipeline.b_capacity * kStepBytes;
   pipeline.layer_bytes = pipeline.scales_offset + (product.b.is_quantized() ? kSwizzleBytes : 0);
@@ -192,59 +212,64 @@ WgmmaPipeline pipeline_of(const Product& product, const WgmmaTile& tile, const D
   // wgmma reads all 64 rows of a slice, so the last stage needs room after it.
   const int spare = (kSliceRows - tile.slice_rows) * kStepBytes;
   const int reserved = static_shared_bytes(tile.shape.consumers) + spare;
-  // With few rows, the next kernel's block fits beside this one, and fetches its weights meanwhile.
+  // In decoding, the next kernel's block fits beside this one, and gets ready meanwhile.
   const int half = device.shared_bytes / 2 - kSwizzleBytes - reserved;
-  const bool shares = tune("half=", tile.shape.consumers == 1 && expected_n(product) <= 2 &&
-                                        half >= 4 * pipeline.stage_bytes) != 0 &&
-                      half >= 2 * pipeline.stage_bytes;
-  pipeline.stages = smaller((shares ? half : device.shared_bytes - reserved) / pipeline.stage_bytes,
-                            tune("stages=", kMaxStages));
+  const bool shares = tune("half=", tile.shape.consumers == 1 && expected_n(product) == 1 &&
+                                        half >= 4 * pipeline.stage_bytes) != 0;
+  pipeline.stages =
+      smaller((shares ? half : device.shared_bytes - reserved) / pipeline.stage_bytes, kMaxStages);
   pipeline.shared_bytes = pipeline.stages * pipeline.stage_bytes + spare;
-  pipeline.gathers = (product.a.is_gathered() || product.b.is_gathered()) && tune("fence=", 1) != 0;
-  pipeline.streams_a = tune("stream=", !product.sums_rows && expected_n(product) <= tile.n_step) != 0;
-  const RowGroups& groups = product.groups.given;
-  pipeline.starts_early = (groups.settled || is_dense(product)) && tune("early=", 1) != 0;
-  pipeline.triggers_early = tune("trig=", is_dense(product)) != 0;
+  return pipeline;
+}
+
+void choose_boxes(WgmmaPipeline& pipeline, const Product& product, int n_step) {
   const int64_t n = expected_n(product);
-  const int rows = static_cast<int>(smaller<int64_t>(groups.rows, pipeline.b_capacity));
+  const int rows = static_cast<int>(smaller<int64_t>(product.groups.given.rows, pipeline.b_capacity));
   if (is_dense(product)) {
-    pipeline.tall_box = rows == groups.rows ? rows : larger(tile.n_step / kGranule, 1) * kGranule;
+    pipeline.tall_box = rows == n ? rows : larger(n_step / kGranule, 1) * kGranule;
     pipeline.short_box = smaller(rows, kGranule);
   } else {
-    pipeline.tall_box = smaller(rows, n <= 2 ? 8 : n <= 32 ? 32 : 64);
-    pipeline.short_box = smaller(rows, tune("short=", n <= 2 ? 1 : n <= 32 ? 8 : 16));
+    pipeline.tall_box = smaller(rows, n <= 32 ? 32 : 64);
+    pipeline.short_box = smaller(rows, n <= 32 ? 8 : 16);
   }
-  pipeline.flags = tune("flags=", 0);
-  return pipeline;
+}
+
+Tiling tiling_of(const Product& product, const WgmmaTile& tile) {
+  const int halves = product.swiglu.mode == FusedSwiglu::Mode::Forward ? 2 : 1;
+  return {.m_step = tile.m_step() / halves,
+          .m_tiles = tiles_of(product.m, tile.m_step()),
+          .n_step = tile.n_step,
+          .granule = granule_of(product, tile.shape),
+          .multicast = tile.multicast};
 }
 
 ProductPlan plan_wgmma(const Product& product, const DeviceInfo& device) {
   WgmmaTile tile = wgmma_tile(product, device.multiprocessors);
+  // TUNE{
   const bool g = product.a.is_gathered() || product.b.is_gathered();
   if (const int shape = tune(g ? "gshp=" : "shape=", -1); shape >= 0 && !product.sums_rows) {
-    const WgmmaShape shapes[] = {narrow_shape(product), kFewRowsShape, large_shape(product),
-                                 kCooperativeShape, kWideShape};
-    tile = {shapes[shape], tune("rows=", 64), shapes[shape].max_n};
+    const WgmmaShape shapes[] = {kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape};
+    tile = {shapes[shape], 64, shapes[shape].max_n};
   }
-  tile.n_step = tune(g ? "gstp=" : "step=", tile.n_step);
-  tile.multicast = static_cast<Multicast>(tune(g ? "gcst=" : "cast=", static_cast<int>(tile.multicast)));
-  const int halves = product.swiglu.mode == FusedSwiglu::Mode::Forward ? 2 : 1;
-  Tiling tiling{tile.m_step() / halves, tiles_of(product.m / halves, tile.m_step() / halves), tile.n_step,
-                product.sums_rows ? kSliceRows : kGranule};
-  tiling.multicast = tile.multicast;
-  tiling.band = tune("band=", tiling.band);
+  if (!product.sums_rows)
+    tile.multicast = static_cast<Multicast>(tune(g ? "gcst=" : "cast=", static_cast<int>(tile.multicast)));
+  // TUNE}
+  const Tiling tiling = tiling_of(product, tile);
+  const int64_t tiles = max_tiles(product, tiling);
   const int cluster = tiling.multicast == Multicast::None ? 1 : 2;
-  const int64_t blocks = smaller<int64_t>(max_tiles(product, tiling),
-                                          tune("blocks=", device.multiprocessors / cluster * cluster));
-  if (tune("show=", 0) != 0)
-    std::printf("[s%d/%d r%d n%d c%d b%d]", tile.shape.slices, tile.shape.max_n, tile.slice_rows, tile.n_step,
-                static_cast<int>(tiling.multicast), static_cast<int>(blocks)),
-        std::fflush(stdout);
-  const bool is_dynamic =
-      product.next_tile != nullptr &&
-      tune("dyn=", tile.shape.consumers > 1 && max_tiles(product, tiling) > 4 * blocks) != 0;
-  return {Kernel::Wgmma, multiplied_dtype(product), tiling, blocks, {}, pipeline_of(product, tile, device),
-          is_dynamic};
+  const int64_t blocks = smaller<int64_t>(tiles, device.multiprocessors / cluster * cluster);
+  WgmmaPipeline pipeline = stages_for(product, tile, device);
+  choose_boxes(pipeline, product, tile.n_step);
+  pipeline.gathers = product.a.is_gathered() || product.b.is_gathered();
+  pipeline.streams_a = !product.sums_rows && expected_n(product) <= tile.n_step;
+  pipeline.starts_early = product.groups.given.settled || is_dense(product);
+  pipeline.loads_early =
+      product.groups.given.settled && tiling.multicast == Multicast::None && tune("load=", 1) != 0;
+  // Blocks that start beside others crowd onto some multiprocessors, which matters only if they have many
+  // tiles.
+  pipeline.triggers_early = tune(g ? "gtrg=" : "trig=", is_dense(product) || tiles == blocks) != 0;
+  const bool is_dynamic = product.next_tile != nullptr && tile.shape.consumers > 1 && tiles > 4 * blocks;
+  return {Kernel::Wgmma, multiplied_dtype(product), tiling, blocks, {}, pipeline, is_dynamic};
 }
 
 // The gather counts vectors in 32 bits.
@@ -263,6 +288,10 @@ bool runs_on_wgmma(const Product& product, const DeviceInfo& device) {
   return device.wgmma && has_work && can_store && dtype == product.b.matrix.dtype &&
          dtype != DType::Float32 && can_load(product, product.a) && can_load(product, product.b) &&
          tune("mma=", 0) == 0;
+}
+
+bool can_quantize_results(const Product& product) {
+  return product.b.is_quantized() && grouped_tile(product).shape == kQuantizedShape;
 }
 
 ProductPlan plan_product(const Product& product, const DeviceInfo& device) {

@@ -51,8 +51,14 @@ inline constexpr WgmmaShape kNarrowQuantizedShape{1, 64, 1};
 inline constexpr WgmmaShape kFewRowsShape{2, 64, 1};
 inline constexpr WgmmaShape kPingPongShape{2, 192, 2};
 inline constexpr WgmmaShape kCooperativeShape{2, 160, 2, true};
-inline constexpr WgmmaShape kWideShape{1, 256, 2, true};
 inline constexpr WgmmaShape kQuantizedShape{2, 128, 2, true};
+
+// The rows of b that TMA loads for a tile: first in tall boxes, and then in short ones. The last may hold
+// rows of the next group, which reach no result.
+struct Boxes {
+  int tall_rows;
+  int rows;
+};
 
 // Each layer of a stage holds the slices of a, then b, and then for e4m3 their scales.
 struct WgmmaPipeline {
@@ -69,11 +75,20 @@ struct WgmmaPipeline {
   // cost more than real ones, so one tall box for every tile would be slow.
   int tall_box;
   int short_box;
-  int flags;
   bool gathers;
   bool streams_a;       // whether a is read once, and so need not stay in L2
   bool starts_early;    // whether the groups may be read before the PDL wait
+  bool loads_early;     // whether the weights may, too
   bool triggers_early;  // whether the next kernel may start at once, or only after the last load
+
+  MOESAIC_HOST_DEVICE Boxes boxes_for(int n) const {
+    Boxes boxes{};
+    MOESAIC_NO_UNROLL
+    while (boxes.tall_rows + tall_box - short_box < n) boxes.tall_rows += tall_box;
+    MOESAIC_NO_UNROLL
+    for (boxes.rows = boxes.tall_rows; boxes.rows < n;) boxes.rows += short_box;
+    return boxes;
+  }
 };
 
 // The tiles of the other two kernels: m, n and k.
@@ -90,8 +105,6 @@ inline constexpr TileShape kMmaQuantized{64, 64, 128};
 inline constexpr TileShape kMmaLarge{128, 128, 64};
 inline constexpr TileShape kFp32Small{4, 4, 2048};
 inline constexpr TileShape kFp32Narrow{16, 8, 512};
-inline constexpr TileShape kF4{64, 64, 64};
-inline constexpr TileShape kF5{32, 32, 128};
 inline constexpr TileShape kFp32Medium{32, 16, 256};
 inline constexpr TileShape kFp32Large{64, 64, 32};
 
@@ -110,6 +123,8 @@ struct ProductPlan {
 };
 
 bool runs_on_wgmma(const Product& product, const DeviceInfo& device);
+// Of a grouped product that does.
+bool can_quantize_results(const Product& product);
 ProductPlan plan_product(const Product& product, const DeviceInfo& device);
 
 }  // namespace moesaic::gpu

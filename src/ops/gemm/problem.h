@@ -97,7 +97,14 @@ struct FusedSwiglu {
 
   Mode mode = Mode::None;
   float limit = kInfinity;
-  void* activated = nullptr;  // backward, it is optional and weighted
+  void* activated = nullptr;  // optional; backward, it is weighted
+  // Forward and optional: the activation as `quantize` gives it in groups of kWeightBlock, with these
+  // options.
+  uint8_t* codes = nullptr;
+  float* scales = nullptr;
+  bool pow2 = false;
+  float eps = 0;
+  // Backward.
   const void* hidden = nullptr;
   const float* weights = nullptr;
   void* grad_hidden = nullptr;
@@ -129,6 +136,8 @@ struct GemmProblem {
   GemmProblem with_widened_weight() const;
   // For an activation of that width.
   bool can_fuse_swiglu(const Context& context, int64_t width) const;
+  // For a product that can.
+  bool can_fuse_quantization() const;
 
   template <Backend>
   void run(const Context& context) const;

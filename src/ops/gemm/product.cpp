@@ -70,11 +70,12 @@ GemmProblem GemmProblem::with_widened_weight() const {
 
 bool GemmProblem::can_fuse_swiglu(const Context& context, int64_t width) const {
   if (context.device.kind != Device::Kind::Cuda) return false;
-  if (widened.groups > 0) return with_widened_weight().can_fuse_swiglu(context, width);
   // A slice of codes must lie within one block of scales.
   const int multiple = weight.dtype == DType::Float8E4M3 ? gpu::kSliceRows : 8;
   return width % multiple == 0 && y.dtype != DType::Float32 &&
          gpu::runs_on_wgmma(gpu::product_of(*this), gpu::device_info(context));
 }
+
+bool GemmProblem::can_fuse_quantization() const { return gpu::can_quantize_results(gpu::product_of(*this)); }
 
 }  // namespace moesaic

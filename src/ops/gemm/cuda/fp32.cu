@@ -264,8 +264,6 @@ void launch_fp32(const Context& context, const Product& product, const ProductPl
   if (!product.is_plain()) return launch_tiles<TileProduct<kFp32Medium, 4, 4, false>>(context, product, plan);
   if (plan.tile == kFp32Small) return launch_tiles<TileProduct<kFp32Small, 1, 4>>(context, product, plan);
   if (plan.tile == kFp32Narrow) return launch_tiles<TileProduct<kFp32Narrow, 4, 2>>(context, product, plan);
-  if (plan.tile == kF4) return launch_tiles<TileProduct<kF4, 8, 8>>(context, product, plan);
-  if (plan.tile == kF5) return launch_tiles<TileProduct<kF5, 4, 8>>(context, product, plan);
   if (plan.tile == kFp32Medium) return launch_tiles<TileProduct<kFp32Medium, 4, 4>>(context, product, plan);
   launch_tiles<TileProduct<kFp32Large, 4, 8>>(context, product, plan);
 }

@@ -13,9 +13,6 @@ struct Turns {
 template <class V>
 class Consumer {
  public:
-  // The warps of one block that read each stage.
-  static constexpr int kReaders = (V::kTakesTurns ? 1 : V::kConsumers) * kWarpgroup / kWarp;
-
   __device__ __forceinline__ Consumer(const WgmmaArguments& arguments, const StageRing& ring, Turns& turns,
                                       int index)
       : arguments_(arguments),
@@ -27,7 +24,6 @@ class Consumer {
         first_b_(ring.first_address() + pipeline_.b_offset) {}
 
   __device__ __forceinline__ void run(EpilogueStaging& staging) {
-    if (index_ == 1) leave_tensor_cores();
     for (bool waits = index_ == 1;; waits = true) {
       // If some were left undefined, ptxas would wait for every wgmma as it is issued.
       Sums<V> sums = {};
@@ -36,10 +32,7 @@ class Consumer {
       if (V::kTakesTurns && waits && !take_turn()) return;
       ring_.wait_until_full();
       const Tile tile = uniform(ring_.tile());
-      if (tile.group < 0) {
-        if (index_ == 0) wait_for_tensor_cores();
-        return pass_turn({-1});
-      }
+      if (tile.group < 0) return pass_turn({-1});
       Epilogue<V>::prefetch(arguments_, tile);
       multiply_at_least<V::kMaxN>(sums, tile.n.count, tile.k.count);
       Epilogue<V>(arguments_, staging, tile, index_).run(sums);
@@ -51,7 +44,6 @@ class Consumer {
   static constexpr int kGranule = V::kSumsRows ? kSliceRows : 16;
   static constexpr int kStageDepth = V::kLayers * V::kStep;
   static constexpr int kFirstTurnBarrier = 3;
-  static constexpr bool kAlternates = V::kScaled && V::kConsumers == 2;
 
   __device__ __forceinline__ int first_slice() const { return V::kTakesTurns ? 0 : index_ * V::kSlices; }
 
@@ -67,15 +59,8 @@ class Consumer {
     named_barrier_arrive(kFirstTurnBarrier + 1 - index_, 2 * kWarpgroup);
   }
 
-  __device__ __forceinline__ void acquire() const {
-    ring_.wait_until_full();
-    // wgmma reads through the async proxy, and cp.async writes through the generic one.
-    if (V::kLayers == 1 && pipeline_.gathers) fence_proxy_async();
-  }
-
-  // Both blocks of a pair write to each stage.
   __device__ __forceinline__ void release(int index) const {
-    if (lane_id() < arguments_.cluster_size()) ring_.empty(index).arrive_in_block(lane_id());
+    ring_.release(index, arguments_.cluster_size());
   }
 
   // With the narrowest wgmma that covers n.
@@ -131,7 +116,7 @@ class Consumer {
     int previous = -1;
 #pragma unroll 1
     do {
-      acquire();
+      ring_.acquire();
       V::kSumsRows&& depth <= V::kStep - 16 ? issue_last_rows<kN>(sums, depth) : issue_stage<kN>(sums);
       wgmma_wait<1>();
       if (previous >= 0) release(previous);
@@ -145,69 +130,36 @@ class Consumer {
     for (auto& slice : sums) pin_accumulators<kN / 2>(slice);
   }
 
-  // Left alone, two consumers of e4m3 fall into step: both multiply, and then both scale. These make them
-  // alternate.
-  __device__ __forceinline__ void wait_for_tensor_cores() const {
-    if (kAlternates && !(pipeline_.flags & 1)) named_barrier_sync(kFirstTurnBarrier + index_, 2 * kWarpgroup);
-  }
-  __device__ __forceinline__ void leave_tensor_cores() const {
-    if (kAlternates && !(pipeline_.flags & 1))
-      named_barrier_arrive(kFirstTurnBarrier + 1 - index_, 2 * kWarpgroup);
-  }
-
-  // The tensor cores keep few bits of a sum of e4m3 products, so each step's is scaled and added in fp32. The
-  // other consumer's products run meanwhile.
+  // The tensor cores keep few bits of a sum of e4m3 products, so each step's is scaled and added in fp32.
   template <int kN>
   __device__ __forceinline__ void multiply_and_scale(Sums<V>& sums, int depth) {
 #pragma unroll 1
     do {
-      acquire();
+      ring_.acquire();
       const int offset = ring_.stage.index * pipeline_.stage_bytes;
-      const auto* scales =
-          static_cast<const float*>(__cvta_shared_to_generic(ring_.address() + pipeline_.scales_offset));
+      float runs[V::kSlices][kN / 2];
+#pragma unroll
+      for (int slice = 0; slice < V::kSlices; ++slice)
+        multiply_step<V::kDType, kN>(runs[slice], first_a_.after(offset + slice * kSliceBytes),
+                                     first_b_.after(offset));
+      Vector<float, 4> of_rows[kN / 16];
+#pragma unroll
+      for (int chunk = 0; chunk < kN / 16; ++chunk)
+        of_rows[chunk] = Vector<float, 4>::load(ring_.scales() + 16 * chunk + lane_id() % 4 * 4);
+      const auto of_slices = Vector<float, V::kSlices>::load(ring_.scales() + V::kMaxN);
+      wgmma_wait<0>();
 #pragma unroll
       for (int slice = 0; slice < V::kSlices; ++slice) {
-        float run[kN / 2];
-        pin_accumulators<kN / 2>(run);
-        wait_for_tensor_cores();
-        wgmma_fence();
+        pin_accumulators<kN / 2>(runs[slice]);
 #pragma unroll
-        for (int instruction = 0; instruction < 4; ++instruction) {
-          wgmma<V::kDType, kN>(run, first_a_.after(offset + slice * kSliceBytes), first_b_.after(offset),
-                               instruction, instruction > 0);
-        }
-        wgmma_commit();
-        leave_tensor_cores();
-        add_scaled<kN>(sums[slice], run, scales, scales[V::kMaxN + first_slice() + slice]);
+        for (int i = 0; i < kN / 2; ++i)
+          sums[slice][i] =
+              fmaf(runs[slice][i], of_slices[slice] * of_rows[i / 8][i / 4 % 2 * 2 + i % 2], sums[slice][i]);
       }
       __syncwarp();
       release(ring_.stage.index);
       ring_.advance();
     } while ((depth -= kStageDepth) > 0);
-  }
-
-  // The scales of the first half of the rows are made ready while the run is still being summed.
-  template <int kN>
-  static __device__ __forceinline__ void add_scaled(float (&sums)[V::kMaxN / 2], float (&run)[kN / 2],
-                                                    const float* of_rows, float of_weight) {
-    constexpr int kEarly = smaller(kN / 16, 4);
-    float scales[kN / 4];
-    const auto load_scales = [&](int chunk) {
-      const auto own = Vector<float, 4>::load(of_rows + 16 * chunk + lane_id() % 4 * 4);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) scales[4 * chunk + i] = of_weight * own[i];
-    };
-#pragma unroll
-    for (int chunk = 0; chunk < kEarly; ++chunk) load_scales(chunk);
-    wgmma_wait<0>();
-    pin_accumulators<kN / 2>(run);
-#pragma unroll
-    for (int chunk = 0; chunk < kN / 16; ++chunk) {
-#pragma unroll
-      for (int i = 8 * chunk; i < 8 * chunk + 8; ++i)
-        sums[i] = fmaf(run[i], scales[i / 4 * 2 + i % 2], sums[i]);
-      if (chunk + kEarly < kN / 16) load_scales(chunk + kEarly);
-    }
   }
 
   const WgmmaArguments& arguments_;

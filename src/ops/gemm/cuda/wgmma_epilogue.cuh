@@ -125,7 +125,7 @@ class Epilogue {
     const uint32_t to =
         shared_address(&buffer[lane / 16 * 8 + lane % 8][thread_ / kWarp * 16 + lane / 8 % 2 * 8]);
 #pragma unroll
-    for (int slice = 0; slice < V::kSlices; ++slice) stmatrix_x4_trans(to + slice * kStepBytes, pairs[slice]);
+    for (int slice = 0; slice < V::kSlices; ++slice) stmatrix_x4<true>(to + slice * kStepBytes, pairs[slice]);
     sync();
     return reinterpret_cast<const T*>(buffer[thread_ / 8]) + vector();
   }

@@ -18,6 +18,7 @@
 #include "ops/gemm/cuda/launchers.h"
 #include "ops/gemm/cuda/wgmma_consumer.cuh"
 #include "ops/gemm/cuda/wgmma_producer.cuh"
+#include "ops/gemm/cuda/wgmma_quantized.cuh"
 
 namespace moesaic::gpu {
 
@@ -26,7 +27,7 @@ __device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments
                                                  TileQueue& queue) {
   if (threadIdx.x < arguments.pipeline.stages) {
     barriers.full[threadIdx.x].initialize(Producer<V>::arrivals(arguments.product));
-    barriers.empty[threadIdx.x].initialize(Consumer<V>::kReaders * arguments.cluster_size());
+    barriers.empty[threadIdx.x].initialize(V::kReaders * arguments.cluster_size());
     if (threadIdx.x == 0) queue.initialize(Producer<V>::loading_warps(arguments.product));
     fence_mbarrier_init();
   }
@@ -69,7 +70,11 @@ __global__ void __launch_bounds__(V::kThreads, V::kConsumers == 1 ? 2 : 1)
     grow_registers<V::kConsumers == 1 ? 200 : 224>();
     pdl_wait();
     const int index = V::kConsumers == 1 ? 0 : consumer;
-    Consumer<V>(arguments, ring, turns, index).run(staging[index]);
+    if constexpr (V::kScaled && V::kConsumers == 2) {
+      QuantizedConsumer<V>(arguments, ring, index).run(staging[index]);
+    } else {
+      Consumer<V>(arguments, ring, turns, index).run(staging[index]);
+    }
     leave_together(arguments);
   }
 }
@@ -133,7 +138,7 @@ void launch_wgmma(const Context& context, const Product& product, const ProductP
   } else if (product.sums_rows) {
     launch_variant<WgmmaVariant<kDType, kPingPongShape, false, false>>(context, product, plan);
   } else if (product.a.k_major) {
-    launch_one_of<kDType, true, kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape, kWideShape>(
+    launch_one_of<kDType, true, kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape>(
         context, product, plan);
   } else {
     launch_one_of<kDType, false, kFewRowsShape, kPingPongShape, kCooperativeShape>(context, product, plan);

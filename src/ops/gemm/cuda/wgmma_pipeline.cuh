@@ -23,6 +23,8 @@ struct WgmmaVariant {
   static constexpr bool kBKMajor = kBIsKMajor;
   static constexpr bool kSumsRows = !kBKMajor;
   static constexpr bool kScaled = kDType == DType::Float8E4M3;
+  // The consumer warps of one block that read each stage.
+  static constexpr int kReaders = (kTakesTurns ? 1 : kConsumers) * kWarpgroup / kWarp;
   static constexpr int kElementBytes = size_of(kDType);
   static constexpr int kStep = kStepBytes / kElementBytes;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
@@ -83,9 +85,24 @@ class StageRing {
   }
   __device__ __forceinline__ Tile& tile() const { return barriers_.tiles[stage.index]; }
   __device__ __forceinline__ Mbarrier& full() const { return barriers_.full[stage.index]; }
-  __device__ __forceinline__ Mbarrier& empty(int index) const { return barriers_.empty[index]; }
   __device__ __forceinline__ void wait_until_full() const { full().wait(stage.phase); }
-  __device__ __forceinline__ void wait_until_empty() const { empty(stage.index).wait(stage.phase ^ 1); }
+  __device__ __forceinline__ void wait_until_empty() const {
+    barriers_.empty[stage.index].wait(stage.phase ^ 1);
+  }
+
+  __device__ __forceinline__ const float* scales() const {
+    return static_cast<const float*>(__cvta_shared_to_generic(address() + pipeline_.scales_offset));
+  }
+
+  // For a consumer. wgmma reads through the async proxy, and cp.async writes through the generic one.
+  __device__ __forceinline__ void acquire() const {
+    wait_until_full();
+    if (pipeline_.gathers) fence_proxy_async();
+  }
+  // Both blocks of a pair write to each stage.
+  __device__ __forceinline__ void release(int index, int blocks) const {
+    if (lane_id() < blocks) barriers_.empty[index].arrive_in_block(lane_id());
+  }
 
   __device__ __forceinline__ void advance() {
     if (++stage.index == pipeline_.stages) stage = {0, stage.phase ^ 1};

@@ -14,6 +14,8 @@ namespace moesaic::gpu {
 template <class V>
 class TmaLoader {
  public:
+  static constexpr bool kMayLoadEarly = V::kConsumers == 1 && V::kLayers == 1;
+
   __device__ __forceinline__ TmaLoader(const WgmmaArguments& arguments, const StageRing& ring, int layer)
       : arguments_(arguments),
         pipeline_(arguments.pipeline),
@@ -23,24 +25,38 @@ class TmaLoader {
         a_policy_(pipeline_.streams_a ? cache_policy<Eviction::First>() : cache_policy<Eviction::Normal>()),
         b_policy_(cache_policy<Eviction::Normal>()) {}
 
+  // The weights of the first stages, so that memory is busy while the kernel before ends. `load` adds the
+  // rest.
+  __device__ __forceinline__ void load_weights_early(const Tile& tile) {
+    int starts[V::kTileSlices];
+    find_slices(starts, tile);
+    early_stages_ = min(pipeline_.stages, (tile.k.count + V::kStep - 1) / V::kStep);
+#pragma unroll 1
+    for (; early_stages_ > ring_.stage.index; ++ring_.stage.index) {
+      if (elect_one()) load_a<false>(tile, starts, {ring_.stage.index * V::kStep, V::kStep});
+    }
+    ring_.stage.index = 0;
+  }
+
   __device__ __forceinline__ void load(const Tile& tile) {
     const Multicast multicast = arguments_.tiling.multicast;
     const bool loads_a = !V::kSumsRows || !arguments_.product.a.is_gathered();
     const bool loads_b = !arguments_.product.b.is_gathered();
     Boxes boxes{};
-    if (!V::kSumsRows && loads_b) boxes = boxes_of(tile);
+    if (!V::kSumsRows && loads_b) boxes = pipeline_.boxes_for(tile.n.count);
     const int b_bytes = V::kSumsRows ? b_blocks(tile) * kSliceBytes : boxes.rows * kStepBytes;
     const int bytes = (loads_a ? pipeline_.b_offset : 0) + (loads_b ? b_bytes : 0);
     int starts[V::kTileSlices];
-#pragma unroll
-    for (int slice = 0; slice < V::kTileSlices; ++slice) starts[slice] = arguments_.slice_start(tile, slice);
+    find_slices(starts, tile);
     Span k{tile.k.first + layer_ * V::kStep, tile.k.count};
     pass_on(tile);
     // The blocks of a pair take turns at loading the operand that they share.
     for (bool has_turn = rank_ == 0;; has_turn = !has_turn) {
+      const bool has_a = kMayLoadEarly && early_stages_ > 0;
+      early_stages_ -= has_a;
       if (elect_one()) {
         ring_.full().arrive_expect_tx(bytes);
-        if (loads_a && multicast != Multicast::A) load_a<false>(tile, starts, k);
+        if (loads_a && multicast != Multicast::A && !has_a) load_a<false>(tile, starts, k);
         if (loads_a && multicast == Multicast::A && has_turn) load_a<true>(tile, starts, k);
         if (loads_b && multicast != Multicast::B) load_b<false>(tile, boxes, k);
         if (loads_b && multicast == Multicast::B && has_turn) load_b<true>(tile, boxes, k);
@@ -58,20 +74,9 @@ class TmaLoader {
   }
 
  private:
-  // The last short box may hold rows of the next group, which reach no result.
-  struct Boxes {
-    int tall_rows;
-    int rows;
-  };
-
-  __device__ __forceinline__ Boxes boxes_of(const Tile& tile) const {
-    Boxes boxes{};
-#pragma unroll 1
-    while (boxes.tall_rows + pipeline_.tall_box - pipeline_.short_box < tile.n.count)
-      boxes.tall_rows += pipeline_.tall_box;
-#pragma unroll 1
-    for (boxes.rows = boxes.tall_rows; boxes.rows < tile.n.count;) boxes.rows += pipeline_.short_box;
-    return boxes;
+  __device__ __forceinline__ void find_slices(int (&starts)[V::kTileSlices], const Tile& tile) const {
+#pragma unroll
+    for (int slice = 0; slice < V::kTileSlices; ++slice) starts[slice] = arguments_.slice_start(tile, slice);
   }
 
   __device__ __forceinline__ void pass_on(const Tile& tile) const {
@@ -125,6 +130,7 @@ class TmaLoader {
   StageRing ring_;
   int layer_;
   int rank_;
+  int early_stages_ = 0;
   uint64_t a_policy_;
   uint64_t b_policy_;
 };
@@ -240,6 +246,9 @@ class Producer {
   __device__ __forceinline__ void load_tiles(Loader loader) {
     uint32_t index = 0;
     Tile tile = queue_.pop(index);
+    if constexpr (std::is_same_v<Loader, TmaLoader<V>> && TmaLoader<V>::kMayLoadEarly) {
+      if (arguments_.pipeline.loads_early && tile.group >= 0) loader.load_weights_early(tile);
+    }
     pdl_wait();
     if (arguments_.pipeline.triggers_early) pdl_trigger();
     for (; tile.group >= 0; tile = queue_.pop(++index)) {
