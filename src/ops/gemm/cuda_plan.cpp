@@ -260,11 +260,10 @@ ProductPlan plan_wgmma(const Product& product, const DeviceInfo& device) {
   const int64_t blocks = smaller<int64_t>(tiles, device.multiprocessors / cluster * cluster);
   WgmmaPipeline pipeline = stages_for(product, tile, device);
   choose_boxes(pipeline, product, tile.n_step);
-  pipeline.gathers = product.a.is_gathered() || product.b.is_gathered();
+  pipeline.gathers = (product.a.is_gathered() || product.b.is_gathered()) && tune("fence=", 1) != 0;
   pipeline.streams_a = !product.sums_rows && expected_n(product) <= tile.n_step;
   pipeline.starts_early = product.groups.given.settled || is_dense(product);
-  pipeline.loads_early =
-      product.groups.given.settled && tiling.multicast == Multicast::None && tune("load=", 1) != 0;
+  pipeline.flags = tune("flags=", 0);  // TUNE
   // Blocks that start beside others crowd onto some multiprocessors, which matters only if they have many
   // tiles.
   pipeline.triggers_early = tune(g ? "gtrg=" : "trig=", is_dense(product) || tiles == blocks) != 0;

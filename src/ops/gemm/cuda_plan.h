@@ -78,7 +78,7 @@ struct WgmmaPipeline {
   bool gathers;
   bool streams_a;       // whether a is read once, and so need not stay in L2
   bool starts_early;    // whether the groups may be read before the PDL wait
-  bool loads_early;     // whether the weights may, too
+  int flags;            // TUNE
   bool triggers_early;  // whether the next kernel may start at once, or only after the last load
 
   MOESAIC_HOST_DEVICE Boxes boxes_for(int n) const {

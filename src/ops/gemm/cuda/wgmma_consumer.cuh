@@ -31,7 +31,7 @@ class Consumer {
       for (auto& slice : sums) pin_accumulators<V::kMaxN / 2>(slice);
       if (V::kTakesTurns && waits && !take_turn()) return;
       ring_.wait_until_full();
-      const Tile tile = uniform(ring_.tile());
+      const Tile tile = ring_.read_tile();
       if (tile.group < 0) return pass_turn({-1});
       Epilogue<V>::prefetch(arguments_, tile);
       multiply_at_least<V::kMaxN>(sums, tile.n.count, tile.k.count);
@@ -60,7 +60,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void release(int index) const {
-    ring_.release(index, arguments_.cluster_size());
+    ring_.release<V::kScaled>(index, arguments_.cluster_size());
   }
 
   // With the narrowest wgmma that covers n.
@@ -156,7 +156,6 @@ class Consumer {
           sums[slice][i] =
               fmaf(runs[slice][i], of_slices[slice] * of_rows[i / 8][i / 4 % 2 * 2 + i % 2], sums[slice][i]);
       }
-      __syncwarp();
       release(ring_.stage.index);
       ring_.advance();
     } while ((depth -= kStageDepth) > 0);

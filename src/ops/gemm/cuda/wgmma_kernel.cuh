@@ -27,7 +27,8 @@ __device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments
                                                  TileQueue& queue) {
   if (threadIdx.x < arguments.pipeline.stages) {
     barriers.full[threadIdx.x].initialize(Producer<V>::arrivals(arguments.product));
-    barriers.empty[threadIdx.x].initialize(V::kReaders * arguments.cluster_size());
+    barriers.empty[threadIdx.x].initialize(V::kReaders *
+                                           StageRing::releases_of_warp<V::kScaled>(arguments.cluster_size()));
     if (threadIdx.x == 0) queue.initialize(Producer<V>::loading_warps(arguments.product));
     fence_mbarrier_init();
   }
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(V::kThreads, V::kConsumers == 1 ? 2 : 1)
     pdl_wait();
     const int index = V::kConsumers == 1 ? 0 : consumer;
     if constexpr (V::kScaled && V::kConsumers == 2) {
-      QuantizedConsumer<V>(arguments, ring, index).run(staging[index]);
+      arguments.pipeline.flags & 1 ? QuantizedConsumer<V, true>(arguments, ring, index).run(staging[index])
+                                   : QuantizedConsumer<V, false>(arguments, ring, index).run(staging[index]);
     } else {
       Consumer<V>(arguments, ring, turns, index).run(staging[index]);
     }

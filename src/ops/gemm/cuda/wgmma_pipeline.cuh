@@ -77,7 +77,8 @@ class StageRing {
                                        const void* stages)
       : pipeline_(pipeline),
         barriers_(*static_cast<StageBarriers*>(__cvta_shared_to_generic(uniform(shared_address(&barriers))))),
-        first_address_(uniform(shared_address(stages))) {}
+        first_address_(uniform(shared_address(stages))),
+        other_block_(uniform(block_in_cluster() ^ 1)) {}
 
   __device__ __forceinline__ uint32_t first_address() const { return first_address_; }
   __device__ __forceinline__ uint32_t address() const {
@@ -99,9 +100,22 @@ class StageRing {
     wait_until_full();
     if (pipeline_.gathers) fence_proxy_async();
   }
-  // Both blocks of a pair write to each stage.
+  __device__ __forceinline__ Tile read_tile() const {
+    Tile own{};
+    if (lane_id() == 0) own = tile();
+    return uniform(own);
+  }
+
+  // Both blocks of a pair write to each stage, so lane 1 tells the other. A lane that read the stage itself,
+  // and not through wgmma, arrives for itself: racecheck does not follow a __syncwarp on to an mbarrier.
+  template <bool kAllLanesRead>
   __device__ __forceinline__ void release(int index, int blocks) const {
-    if (lane_id() < blocks) barriers_.empty[index].arrive_in_block(lane_id());
+    if (kAllLanesRead || lane_id() == 0) barriers_.empty[index].arrive();
+    if (blocks == 2 && lane_id() == 1) barriers_.empty[index].arrive_in_block(other_block_);
+  }
+  template <bool kAllLanesRead>
+  static __device__ __forceinline__ int releases_of_warp(int blocks) {
+    return (kAllLanesRead ? kWarp : 1) + blocks - 1;
   }
 
   __device__ __forceinline__ void advance() {
@@ -114,6 +128,7 @@ class StageRing {
   const WgmmaPipeline& pipeline_;
   StageBarriers& barriers_;
   uint32_t first_address_;
+  int other_block_;
 };
 
 // In a sum over rows, b comes in blocks of 64 columns.
