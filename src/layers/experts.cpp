@@ -154,7 +154,7 @@ class GateUpForward {
     activated_ = scratch_view(call, dtype, routing.shape(width), !quantized_ || (activates_ && !quantizes_));
     if (activates_)
       product_.swiglu = {FusedSwiglu::Mode::Forward, rounded_limit(limit_, dtype), activated_.data};
-    if (quantizes_) fuse_quantization();
+    if (quantized_ && quantizes_) fuse_quantization(*quantized_);
   }
 
   RowMatrix activation(Call& call) const {
@@ -171,10 +171,9 @@ class GateUpForward {
   }
 
  private:
-  void fuse_quantization() {
-    if (!quantized_) return;
-    product_.swiglu.codes = static_cast<uint8_t*>(quantized_->codes.data);
-    product_.swiglu.scales = static_cast<float*>(quantized_->scales.data);
+  void fuse_quantization(const QuantizedRows& to) {
+    product_.swiglu.codes = static_cast<uint8_t*>(to.codes.data);
+    product_.swiglu.scales = static_cast<float*>(to.scales.data);
     product_.swiglu.pow2 = options_.pow2;
     product_.swiglu.eps = static_cast<float>(options_.eps);
   }
@@ -220,21 +219,14 @@ class DownBackward {
     row_weights_ = scratch_view(call, DType::Float32, {routing.rows});
     grad_row_weights_ = scratch_view(call, DType::Float32, {routing.rows});
     grad_hidden_ = scratch_view(call, saved.dtype, hidden_.shape, differentiates_);
-    dgrad_ = routing.product(upstream, weight_matrix(call, parameters.down).transposed(),
-                             dense_view(call, nullptr, saved.dtype, {}), memory);
+    activated_ = scratch_view(call, saved.dtype, routing.shape(width));
+    dgrad_ = routing.product(upstream, weight_matrix(call, parameters.down).transposed(), activated_, memory);
     if (differentiates_) reserve_widened_weight(call, dgrad_);
-    // Codes are never fused, also once they are widened, or a token's `dots` would depend on the number of
-    // rows.
-    const bool fused = differentiates_ && dgrad_.can_fuse_swiglu(call.context(), width);
-    activated_ = scratch_view(call, saved.dtype, routing.shape(width), activates_ || !fused);
-    if (!fused) {
-      dgrad_.y.data = activated_.data;
-      return;
-    }
+    if (!differentiates_ || !call.on_cuda() || saved.dtype == DType::Float32 || width % 8 != 0) return;
     dot_terms_ = wanted.weights ? ceil_div(width, FusedSwiglu::kDotColumns) : 0;
     dgrad_.swiglu = {.mode = FusedSwiglu::Mode::Backward,
                      .limit = rounded_limit(limit_, saved.dtype),
-                     .activated = activated_.data,
+                     .activated = activates_ ? activated_.data : nullptr,
                      .hidden = hidden_.data,
                      .weights = static_cast<const float*>(row_weights_.data),
                      .grad_hidden = grad_hidden_.data,

@@ -129,9 +129,9 @@ void run_forward(Call& call, const Names& names, const RowGroups& groups, const 
   const View input = call.readable(x);
   const QuantizedRows quantized = quantized_scratch(call, x.shape);
   problem.x = row_matrix(call, quantized);
-  if (!call.start()) return;
+  call.start();
   QuantizeOptions options = input_options(weight);
-  if (groups.offsets && !call.on_cuda()) {
+  if (groups.offsets && call.can_read_values()) {
     quantize_owned_rows(call.context(), groups, input, options, quantized);
   } else {
     // On CUDA the host does not know the offsets. Rows between the groups get codes, which nothing reads.

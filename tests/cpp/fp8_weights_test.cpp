@@ -65,6 +65,20 @@ TEST(QuantizeWeight, RaggedBlocksAreWithinHalfAStep) {
   }
 }
 
+TEST(QuantizedLinear, TheWorkspaceHasRoomToWidenNarrowCounts) {
+  const Quantized weight = Quantized::weight(uneven({2, 8, 128}));
+  const Tensor rows = uneven({2, 3, 128});
+  const int16_t full[] = {3, 3};
+  const Tensor wide = Tensor::indices({2}, {3, 3});
+  Tensor y, expected;
+  run([&](const Context& c) {
+    grouped_linear(c, rows.view, weight.as_weight(), {.counts = View::dense(full, DType::Int16, {2})}, {},
+                   y.out());
+    grouped_linear(c, rows.view, weight.as_weight(), {.counts = wide.view}, {}, expected.out());
+  });
+  EXPECT_TRUE(y == expected);
+}
+
 TEST(QuantizedLinear, AllThreeProductsMatchFloat64AtEveryEdge) {
   for (const Dims& size : {Dims{1, 1, 128}, Dims{3, 530, 256}, Dims{197, 131, 384}, Dims{2, 5, 4224}}) {
     const int64_t n = size[1], k = size[2];

@@ -171,6 +171,15 @@ def test_each_gradient_is_the_same_without_the_others(device, dtype, wrt):
     assert_same_bits(results(moesaic.experts, arguments, wrt), {name: every[name] for name in ("y", *wrt)})
 
 
+def test_the_alignment_of_the_weights_changes_no_bit(device, dtype):
+    """On Hopper it decides which kernel multiplies, and so whether SwiGLU is fused."""
+    arguments = experts_arguments(70, 72, 264, 4, 2, dtype, device, dropped=0.2)
+    shifted = {
+        name: torch.nn.functional.pad(arguments[name], (1, 0))[..., 1:] for name in ("gate_up", "down")
+    }
+    assert_same_bits(results(moesaic.experts, arguments | shifted), results(moesaic.experts, arguments))
+
+
 @gpu_only
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_a_captured_layer_follows_its_routing(device, tokens):
@@ -192,3 +201,23 @@ def test_weights_that_do_not_fit_each_other_are_refused(device):
     for name, wrong in [("down", down.mT), ("down", down.float()), ("gate_up", gate_up[:, 1:])]:
         with pytest.raises(ValueError, match=f"experts: {name}"):
             moesaic.experts(**arguments | {name: wrong})
+
+
+@gpu_only
+@pytest.mark.large
+def test_rows_past_2_to_the_31_elements(device):
+    """The last tokens own the last rows, and only they get a gradient from above."""
+    tokens, hidden = 2**31 // (8 * 4096) + 300, 4096
+    arguments = experts_arguments(300, hidden, 64, 9, 8, BF16, device)
+    arguments["ids"][:] = 8
+    alone = evaluate(moesaic.experts, arguments, FLOATING, lambda y, _: arguments["x"])
+
+    def after_others(tail, value):
+        return torch.cat([tail.new_full((tokens - 300, tail.shape[1]), value), tail])
+
+    whole = {name: after_others(arguments[name], 1) for name in ("x", "ids", "weights")}
+    (y,), gradients = evaluate(
+        moesaic.experts, arguments | whole, FLOATING, lambda y, _: after_others(arguments["x"], 0)
+    )
+    tails = {name: each[-300:] if name in whole else each for name, each in gradients.items()}
+    assert_same_bits(([y[-300:]], tails), alone)

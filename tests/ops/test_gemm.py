@@ -261,3 +261,19 @@ def test_rows_of_the_other_layout_and_too_many_experts_are_refused(device):
         moesaic.grouped_linear(
             rows[0], weight[:1].expand(4097, 4, 8), torch.zeros(4098, dtype=torch.int32, device=device)
         )
+
+
+@gpu_only
+@pytest.mark.large
+@pytest.mark.parametrize(("n", "k"), [(4104, 8), (8, 4104)])
+def test_operands_past_2_to_the_31_elements(device, dtype, n, k):
+    x = torch.zeros(2**19 + 64, k, device=device, dtype=dtype)
+    tail, weight = normal(64, k, device=device, dtype=dtype), matrix(n, k, device=device, dtype=dtype)
+    x[-64:] = tail
+
+    def on_the_tail(y, _):
+        return functional.pad(torch.ones_like(y[-64:]), (0, 0, len(y) - 64, 0))
+
+    alone = evaluate(moesaic.linear, {"x": tail, "weight": weight}, ["x", "weight"], on_the_tail)
+    (y,), gradients = evaluate(moesaic.linear, {"x": x, "weight": weight}, ["x", "weight"], on_the_tail)
+    assert_same_bits(([y[-64:]], gradients | {"x": gradients["x"][-64:]}), alone)

@@ -17,8 +17,6 @@ int tune(const char* key, int fallback) {  // TUNE
 
 using Kernel = ProductPlan::Kernel;
 
-constexpr int kGranule = 16;
-
 int tiles_of(int64_t size, int step) { return static_cast<int>(ceil_div(size, step)); }
 
 // Codes beside a 16-bit operand are dequantized to its dtype.
@@ -36,16 +34,6 @@ bool is_dense(const Product& product) {
 int64_t expected_n(const Product& product) {
   const RowGroups& groups = product.groups.given;
   return product.sums_rows ? product.fixed : ceil_div(groups.rows, smaller(groups.count, groups.rows));
-}
-
-// The most tiles that any loads can make.
-int64_t max_tiles(const Product& product, const Tiling& tiling) {
-  const RowGroups& groups = product.groups.given;
-  const int64_t m_tiles = round_up(tiling.m_tiles, tiling.multicast == Multicast::B ? 2 : 1);
-  const int pair = tiling.multicast == Multicast::A ? 2 : 1;
-  if (product.sums_rows) return groups.count * tiles_of(product.fixed, pair * tiling.n_step) * pair * m_tiles;
-  const int64_t live = smaller(groups.count, groups.rows);
-  return (live + (groups.rows - live) / (int64_t{pair} * tiling.n_step)) * pair * m_tiles;
 }
 
 // Blocks stride over the tiles, whose number only the device knows.
@@ -90,7 +78,7 @@ int granule_of(const Product& product, WgmmaShape shape) {
   return product.sums_rows || shape == kQuantizedShape ? kSliceRows : kGranule;
 }
 
-// Its epilogue writes only 128-bit vectors of 16-bit values.
+// The epilogue of kQuantizedShape writes only 128-bit vectors of 16-bit values.
 bool suits_quantized_shape(const Product& product) {
   return product.out.dtype != DType::Float32 && product.m % 8 == 0 && is_aligned(product.out.data);
 }
@@ -150,6 +138,7 @@ WgmmaTile dense_tile(const Product& product, int multiprocessors) {
   return best;
 }
 
+// An odd count leaves half of the last pair idle.
 bool pairs_up(int64_t tiles) { return tiles % 2 == 0 || tiles > 8; }
 
 // A gathered operand does not come by TMA, and so cannot be multicast.
@@ -278,6 +267,15 @@ bool can_load(const Product& product, const Factor& factor) {
 }
 
 }  // namespace
+
+int64_t max_tiles(const Product& product, const Tiling& tiling) {
+  const RowGroups& groups = product.groups.given;
+  const int64_t m_tiles = round_up(tiling.m_tiles, tiling.multicast == Multicast::B ? 2 : 1);
+  const int pair = tiling.multicast == Multicast::A ? 2 : 1;
+  if (product.sums_rows) return groups.count * tiles_of(product.fixed, pair * tiling.n_step) * pair * m_tiles;
+  const int64_t live = smaller(groups.count, groups.rows);
+  return (live + (groups.rows - live) / (int64_t{pair} * tiling.n_step)) * pair * m_tiles;
+}
 
 bool runs_on_wgmma(const Product& product, const DeviceInfo& device) {
   const DType dtype = product.a.matrix.dtype;

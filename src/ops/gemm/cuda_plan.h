@@ -39,6 +39,7 @@ struct WgmmaShape {
 };
 
 inline constexpr int kSliceRows = 64;
+inline constexpr int kGranule = 16;     // of the widths of wgmma that have a main loop
 inline constexpr int kStepBytes = 128;  // of k, in a step
 inline constexpr int kSliceBytes = kSliceRows * kStepBytes;
 inline constexpr int kMaxStages = 16;
@@ -75,7 +76,7 @@ struct WgmmaPipeline {
   // cost more than real ones, so one tall box for every tile would be slow.
   int tall_box;
   int short_box;
-  bool gathers;
+  bool gathers;         // whether an operand comes by cp.async, after which wgmma needs a proxy fence
   bool streams_a;       // whether a is read once, and so need not stay in L2
   bool starts_early;    // whether the groups may be read before the PDL wait
   int flags;            // TUNE
@@ -122,8 +123,10 @@ struct ProductPlan {
   bool is_dynamic = false;
 };
 
+// The most tiles that any loads of the groups can make.
+int64_t max_tiles(const Product& product, const Tiling& tiling);
 bool runs_on_wgmma(const Product& product, const DeviceInfo& device);
-// Of a grouped product that does.
+// Whether the kernel of a grouped product that runs on wgmma can quantize SwiGLU's results.
 bool can_quantize_results(const Product& product);
 ProductPlan plan_product(const Product& product, const DeviceInfo& device);
 

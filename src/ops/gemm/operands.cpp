@@ -28,13 +28,15 @@ void check_sizes(const Call& call, int64_t rows, int64_t width) {
                " rows of at most ", kMaxWidth, " values, got ", rows, " of ", width);
 }
 
-// CUDA needs evenly spaced rows, and its fast kernels need them aligned and apart.
+// CUDA needs evenly spaced rows. Its fast kernels need them aligned and apart, and a gather reaches 32 GiB.
 bool suits_cuda(const View& view) {
+  constexpr int64_t kReach = int64_t{16} * INT32_MAX;
   if (!is_readable(view, 1, 1)) return false;
   const Rows rows = rows_of(view);
   const int64_t bytes = view.shape[-1] * size_of(view.dtype);
-  return rows.is_flat() && rows.stride >= bytes && rows.stride <= INT32_MAX &&
-         (rows.aligned() || bytes % 16 != 0);
+  const bool is_near =
+      rows.stride <= INT32_MAX && view.shape.without_last().product() * rows.stride <= kReach;
+  return rows.is_flat() && rows.stride >= bytes && is_near && (rows.aligned() || bytes % 16 != 0);
 }
 
 }  // namespace

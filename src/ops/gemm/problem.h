@@ -14,9 +14,10 @@ struct RowGroups {
   int64_t count = 1;
   Values offsets;
   Values counts;
-  // For CUDA: whether `plan_dispatch` made them, so that they need no check, and whether a product has used
-  // them since, so that the next may read them before its PDL wait.
+  // For CUDA: whether `plan_dispatch` made them, so that they need no check.
   bool from_plan = false;
+  // Whether they may be read before the PDL wait. They may once an earlier product has used them, because
+  // every product's kernel lets the next start only after its own wait.
   bool settled = false;
 
   MOESAIC_HOST_DEVICE int64_t start(int64_t group) const {
@@ -91,7 +92,7 @@ struct Result {
 // the dtype of the product and a row for each of its rows.
 struct FusedSwiglu {
   // Forward, the product gives the gates and their partners. Backward, it gives the gradient of the
-  // activation before its weight, and is not stored.
+  // activation before its weight, and `y` is only scratch.
   enum class Mode : uint8_t { None, Forward, Backward };
   static constexpr int kDotColumns = 128;
 
@@ -134,9 +135,10 @@ struct GemmProblem {
   // The product of as many groups from `first` on as `widened` has room for.
   GemmProblem part_from(int64_t first) const;
   GemmProblem with_widened_weight() const;
-  // For an activation of that width.
+  // Whether its kernel can apply SwiGLU, for an activation of that width. On CUDA, any product of 16 bits
+  // with a width that is a multiple of 8 can take the gradient.
   bool can_fuse_swiglu(const Context& context, int64_t width) const;
-  // For a product that can.
+  // Whether a kernel that can apply SwiGLU can also quantize the activation.
   bool can_fuse_quantization() const;
 
   template <Backend>

@@ -82,6 +82,7 @@ struct Product {
   }
 };
 
+// A weight's n becomes the product's m.
 Product product_of(const GemmProblem& problem);
 Product product_of(const WgradProblem& problem);
 

@@ -17,6 +17,7 @@ void multiply(const Context& context, const Product& product) {
 #endif
   plan.kernel == ProductPlan::Kernel::Mma ? launch_mma(context, product, plan)
                                           : launch_fp32(context, product, plan);
+  if (product.swiglu.mode == FusedSwiglu::Mode::Backward) launch_swiglu_backward(context, product);
 }
 
 }  // namespace

@@ -10,6 +10,9 @@ void launch_wgmma(const Context& context, const Product& product, const ProductP
 void launch_mma(const Context& context, const Product& product, const ProductPlan& plan);
 void launch_fp32(const Context& context, const Product& product, const ProductPlan& plan);
 
+// What FusedSwiglu asks for in the backward pass, from the product's result.
+void launch_swiglu_backward(const Context& context, const Product& product);
+
 // Writes the N-major codes a as dense matrices of b's dtype.
 void widen_weight(const Context& context, const Product& product, void* to);
 

@@ -41,7 +41,7 @@ class Consumer {
   }
 
  private:
-  static constexpr int kGranule = V::kSumsRows ? kSliceRows : 16;
+  static constexpr int kWidthStep = V::kSumsRows ? kSliceRows : kGranule;
   static constexpr int kStageDepth = V::kLayers * V::kStep;
   static constexpr int kFirstTurnBarrier = 3;
 
@@ -66,8 +66,8 @@ class Consumer {
   // With the narrowest wgmma that covers n.
   template <int kN>
   __device__ __forceinline__ void multiply_at_least(Sums<V>& sums, int n, int depth) {
-    if constexpr (kN > kGranule) {
-      if (n <= kN - kGranule) return multiply_at_least<kN - kGranule>(sums, n, depth);
+    if constexpr (kN > kWidthStep) {
+      if (n <= kN - kWidthStep) return multiply_at_least<kN - kWidthStep>(sums, n, depth);
     }
     if constexpr (V::kScaled) {
       multiply_and_scale<kN>(sums, depth);
@@ -117,7 +117,11 @@ class Consumer {
 #pragma unroll 1
     do {
       ring_.acquire();
-      V::kSumsRows&& depth <= V::kStep - 16 ? issue_last_rows<kN>(sums, depth) : issue_stage<kN>(sums);
+      if (V::kSumsRows && depth <= V::kStep - 16) {
+        issue_last_rows<kN>(sums, depth);
+      } else {
+        issue_stage<kN>(sums);
+      }
       wgmma_wait<1>();
       if (previous >= 0) release(previous);
       previous = ring_.stage.index;

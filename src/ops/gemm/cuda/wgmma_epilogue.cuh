@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/ptx/named_barrier.cuh"
+#include "ops/gemm/cuda/swiglu_rows.cuh"
 #include "ops/gemm/cuda/wgmma_pipeline.cuh"
-#include "ops/gemm/cuda/wgmma_swiglu.cuh"
 
 namespace moesaic::gpu {
 
@@ -39,7 +39,7 @@ class Epilogue {
   static __device__ __forceinline__ void prefetch(const WgmmaArguments& arguments, const Tile& tile) {
     if constexpr (kCanFuse && !V::kScaled) {
       if (arguments.product.swiglu.mode == Mode::Backward)
-        prefetch_hidden<V::kTileSlices>(arguments.product, tile);
+        prefetch_hidden<V::kTileSlices, kWarpgroup>(arguments.product, tile);
     }
   }
 

@@ -1,8 +1,8 @@
 // Hopper's product: a persistent, warp-specialized kernel on TMA and wgmma.
 //
-// The weights are wgmma's 64-row operand, and a group's rows are its other one, whose width is any multiple
-// of 16. So an expert is padded by 8 rows on average, and the same code streams the weights past a single
-// token.
+// As a rule a is wgmma's 64-row operand, and b its other one, whose width is any multiple of 16. So an
+// expert's rows are padded by 8 on average, and the same code streams the weights past a single token.
+// wgmma_quantized.cuh has the exception.
 //
 // The first warpgroup is the producer. It finds the block's tiles and fills a ring of stages, each with 128
 // bytes of k, behind full and empty barriers. One or two consumer warpgroups multiply and store, as
@@ -46,7 +46,7 @@ __device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments
 // A block's shared memory must outlast the arrivals of the other block of its pair.
 __device__ __forceinline__ void leave_together(const WgmmaArguments& arguments) {
   if (arguments.cluster_size() == 1) return;
-  cluster_arrive_relaxed();
+  cluster_arrive();
   cluster_wait();
 }
 

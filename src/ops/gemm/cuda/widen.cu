@@ -15,8 +15,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     widen_kernel(const __grid_constant__ Product product, const Divisor vectors_per_row,
                  const Divisor rows_per_group, T* to) {
-  pdl_wait();
-  pdl_trigger();
+  pdl_trigger_and_wait();
   const int64_t all_rows = vectors_per_row.quotient(global_thread());
   const int group = static_cast<int>(rows_per_group.quotient(all_rows));
   if (group >= product.group_count() || product.groups[group].count <= 0) return;

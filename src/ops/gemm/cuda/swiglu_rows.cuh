@@ -2,7 +2,8 @@
 // vector of each of two slices, and works on them with the code, and so the bits, of SwiGLU's own kernels.
 #pragma once
 
-#include "ops/gemm/cuda/wgmma_pipeline.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "ops/gemm/cuda/scheduler.cuh"
 #include "shared/cuda/swiglu.cuh"
 
 namespace moesaic::gpu {
@@ -34,14 +35,14 @@ class ActivatedRows {
   int m_;
 };
 
-// Brings the tile's gates and their partners into L2. A warpgroup calls it.
-template <int kSlices>
+// Brings the tile's gates and their partners into L2. kThreads threads call it.
+template <int kSlices, int kThreads>
 __device__ __forceinline__ void prefetch_hidden(const Product& product, const Tile& tile) {
-  const int own = threadIdx.x % kWarpgroup;
+  const int own = threadIdx.x % kThreads;
   const auto* hidden = static_cast<const uint16_t*>(product.swiglu.hidden);
   const int m = min(tile.m + own % kSlices * kSliceRows, product.m - 1) + own / kSlices % 2 * product.m;
 #pragma unroll 1
-  for (int n = own / (2 * kSlices); n < tile.n.count; n += kWarpgroup / (2 * kSlices))
+  for (int n = own / (2 * kSlices); n < tile.n.count; n += kThreads / (2 * kSlices))
     prefetch_to_l2(hidden + int64_t{tile.n.first + n} * 2 * product.m + m);
 }
 
