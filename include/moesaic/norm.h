@@ -1,4 +1,4 @@
-// Root-mean-square normalisation. It runs only on the CPU.
+// Root-mean-square normalisation.
 #pragma once
 
 #include "moesaic/core.h"

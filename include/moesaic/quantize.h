@@ -38,7 +38,7 @@ MOESAIC_API void quantize(const Context& context, const View& x, const QuantizeO
 inline constexpr int kWeightBlock = 128;
 
 /// `quantize`'s rule for each block of `weight` [..., N, K]. `codes` are e4m3 of its shape, and `scales` are
-/// float32 [..., ceil(N / 128), ceil(K / 128)]. It runs only on the CPU.
+/// float32 [..., ceil(N / 128), ceil(K / 128)].
 MOESAIC_API void quantize_weight(const Context& context, const View& weight, bool pow2, const Output& codes,
                                  const Output& scales);
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support.calls import cpu_only, evaluate, in_float64
+from support.calls import evaluate, in_float64
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import normal, uniform
 
@@ -13,11 +13,12 @@ from moesaic import reference
 
 BF16 = torch.bfloat16
 DTYPES = (BF16, torch.float16, torch.float32)
-pytestmark = cpu_only
+# A CUDA block takes many rows of the narrow ones, and cannot hold a row of the last two.
+SHAPES = [(3, 2), (5, 15), (33, 128), (9000, 70), (700, 1544), (9, 4099), (140, 8200), (3, 20001)]
 
 
 @pytest.mark.parametrize(("x_dtype", "weight_dtype"), list(itertools.product(DTYPES, DTYPES)))
-@pytest.mark.parametrize(("tokens", "width"), [(3, 2), (5, 15), (33, 128), (9, 4099), (9000, 70)])
+@pytest.mark.parametrize(("tokens", "width"), SHAPES)
 @pytest.mark.parametrize("rounding", ["before_weight", "after_weight"])
 def test_matches_float64(device, x_dtype, weight_dtype, tokens, width, rounding):
     x, weight = normal(tokens, width, device=device, dtype=x_dtype, std=3), normal(width, device=device)
@@ -46,6 +47,26 @@ def test_before_weight_rounds_twice_and_after_weight_once(device):
 def test_a_row_has_the_same_bits_among_any_number(device, dtype, rows):
     x, weight = normal(300, 4096, device=device, dtype=dtype), normal(4096, device=device, dtype=dtype)
     assert_same_bits(moesaic.rms_norm(x[:rows], weight)[0], moesaic.rms_norm(x, weight)[0])
+
+
+@pytest.mark.parametrize("width", [128, 2048])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_heads_sliced_from_a_fused_projection(device, dtype, width, shift):
+    heads = normal(3, 5, 6 * width + 8, device=device, dtype=dtype)[:, 1:, shift : shift + 4 * width]
+    x, weight = heads.unflatten(-1, (4, width)), normal(width, device=device, dtype=dtype)
+    strided, dense = (
+        evaluate(moesaic.rms_norm, {"x": each, "weight": weight}, ["x", "weight"])
+        for each in (x, x.contiguous())
+    )
+    assert_same_bits(strided, dense)
+
+
+@pytest.mark.parametrize("width", [128, 8200])
+@pytest.mark.parametrize("name", ["x", "weight"])
+def test_each_gradient_alone(device, width, name):
+    arguments = {"x": normal(150, width, device=device), "weight": normal(width, device=device)}
+    alone, both = (evaluate(moesaic.rms_norm, arguments, wrt)[1] for wrt in ([name], ["x", "weight"]))
+    assert_same_bits(alone[name], both[name])
 
 
 def test_a_row_of_zeros_stays_zero(device):

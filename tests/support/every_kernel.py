@@ -74,7 +74,15 @@ def log_probs(device):
         record_collectives(logits[:, :3002].chunk(2, -1), arguments["targets"] % 3002, **options)
 
 
-PARTS = {part.__name__: part for part in (table, mhc, log_probs)}
+def norms_and_weights(device):
+    for dtype, shape in itertools.product(DTYPES, [(9000, 128), (700, 1544), (140, 8200), (3, 8201)]):
+        x = normal(*shape, device=device, dtype=dtype)
+        for weight in (x[0].clone(), x[0].float()):
+            evaluate(moesaic.rms_norm, {"x": x, "weight": weight}, ["x", "weight"])
+        moesaic.quantize_weight(x[:200])
+
+
+PARTS = {part.__name__: part for part in (table, mhc, log_probs, norms_and_weights)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

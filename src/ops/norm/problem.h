@@ -27,7 +27,7 @@ struct NormBackwardProblem {
   NormProblem forward;
   Rows grad_y;
   void* grad_x;
-  // The weight's gradient is summed in chunks of consecutive tokens, whose number depends on the shape alone.
+  // The weight's gradient is summed in chunks of tokens, whose number depends only on the shape and the card.
   int64_t chunks;
   float* chunk_sums;  // [chunks, width], or null
 

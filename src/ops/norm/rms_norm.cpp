@@ -1,16 +1,13 @@
 #include "core/call.h"
 #include "core/column_sum.h"
 #include "moesaic/norm.h"
+#include "ops/norm/plan.h"
 #include "ops/norm/problem.h"
 
 namespace moesaic {
 namespace {
 
-constexpr int64_t kTokensPerChunk = 32;
-constexpr int64_t kMaxChunks = 256;
-
 NormProblem norm_problem(Call& call, const View& x, const View& weight, const NormOptions& options) {
-  call.require_cpu();
   call.check_rank(x, "x", Accepts::Floating, 1);
   call.check(weight, "weight", Accepts::Floating);
   call.require(weight.shape == Dims{x.shape[-1]}, "weight must have shape ", Dims{x.shape[-1]},
@@ -37,7 +34,7 @@ void rms_norm(const Context& context, const View& x, const View& weight, const N
   Call call(context, "rms_norm");
   NormProblem problem = norm_problem(call, x, weight, options);
   problem.y = call.output(y, "y", problem.y_dtype, x.shape);
-  if (problem.width > 0) call.run_on_cpu(problem);
+  if (problem.width > 0) call.run(problem);
 }
 
 void rms_norm_backward(const Context& context, const View& grad_y, const View& x, const View& weight,
@@ -46,13 +43,13 @@ void rms_norm_backward(const Context& context, const View& grad_y, const View& x
   const NormProblem forward = norm_problem(call, x, weight, options);
   call.check(grad_y, "grad_y", forward.y_dtype, x.shape);
   const int64_t width = forward.width;
-  const int64_t chunks = smaller(ceil_div(forward.tokens, kTokensPerChunk), kMaxChunks);
+  const int64_t chunks = plan_norm_chunks(context, forward.tokens, width);
   const NormBackwardProblem problem{forward, call.rows(grad_y),
                                     call.optional_output(grad_x, "grad_x", x.dtype, x.shape), chunks,
                                     call.scratch<float>(grad_weight ? chunks * width : 0)};
   void* sums = call.optional_output(grad_weight, "grad_weight", DType::Float32, {width});
   if (width == 0) return;
-  call.run_on_cpu(problem);
+  call.run(problem);
   if (grad_weight)
     call.run(ColumnSumProblem{problem.chunk_sums, 1, chunks, width, width, sums, DType::Float32});
 }

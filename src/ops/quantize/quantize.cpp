@@ -136,13 +136,12 @@ void quantize(const Context& context, const View& x, const QuantizeOptions& opti
 void quantize_weight(const Context& context, const View& weight, bool pow2, const Output& codes,
                      const Output& scales) {
   Call call(context, "quantize_weight");
-  call.require_cpu();
   call.check_rank(weight, "weight", Accepts::Floating, 2);
   const Dims leading = weight.shape.without_last(2);
   const int64_t n = weight.shape[-2];
   const int64_t k = weight.shape[-1];
   const Dims blocks = leading.followed_by({ceil_div(n, kWeightBlock), ceil_div(k, kWeightBlock)});
-  call.run_on_cpu(QuantizeWeightProblem{call.rows(weight), weight.dtype, leading.product(), n, k,
+  call.run(QuantizeWeightProblem{call.rows(weight), weight.dtype, leading.product(), n, k,
                                         encoding_of(call, {.pow2 = pow2}),
                                         call.output<uint8_t>(codes, "codes", DType::Float8E4M3, weight.shape),
                                         call.output<float>(scales, "scales", DType::Float32, blocks)});
