@@ -1,5 +1,4 @@
-// Drawing tokens from the filtered distribution that `log_probs` scores. docs/log_probs.md has the rules. It
-// runs only on the CPU.
+// Drawing tokens from the filtered distribution that `log_probs` scores. docs/log_probs.md has the rules.
 #pragma once
 
 #include "moesaic/log_probs.h"

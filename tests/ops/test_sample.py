@@ -4,15 +4,13 @@ import math
 
 import pytest
 import torch
-from support.calls import cpu_only, evaluate
+from support.calls import capture, cpu_only, evaluate, gpu_only
 from support.compare import assert_near, assert_same_bits
 from support.inputs import normal, uniform
 from support.logits import gpt2_logits, hard_rows, kept_bounds, rows_of
 
 import moesaic
 from moesaic import reference
-
-pytestmark = cpu_only
 
 FILTERS = [
     {},
@@ -35,7 +33,7 @@ def evenly_spaced(count, device):
 
 
 def members(kept, vocab):
-    return torch.zeros(len(kept), vocab + 1, dtype=torch.bool).scatter(-1, kept.long(), True)[:, :vocab]
+    return kept.new_zeros(len(kept), vocab + 1, dtype=torch.bool).scatter(-1, kept.long(), True)[:, :vocab]
 
 
 def sampled_set(logits, options):
@@ -67,10 +65,30 @@ def test_tokens_are_drawn_in_proportion_on_hard_rows(device, dtype, options, voc
     check_proportions(hard_rows(vocab, dtype, device), options, draws)
 
 
+@gpu_only
+@pytest.mark.parametrize("options", [FILTERS[0], FILTERS[4], FILTERS[5], FILTERS[9]])
+@pytest.mark.parametrize(("vocab", "draws"), [(151936, 7), (50257, 200), (2**21, 2)])
+def test_tokens_are_drawn_in_proportion_at_real_vocabularies(device, dtype, options, vocab, draws):
+    check_proportions(hard_rows(vocab, dtype, device)[:: 1 + vocab // 2**19], options, draws)
+
+
+@gpu_only
+@pytest.mark.parametrize("options", FILTERS)
+@pytest.mark.parametrize("max_kept", [None, 300])
+def test_a_row_has_the_same_results_among_few_and_many(device, dtype, options, max_kept):
+    """A cluster of 8, 4 or 2 blocks shares each of few rows. The odd length gives a row every alignment."""
+    logits = hard_rows(70001, dtype, device).repeat(13, 1)
+    uniforms = uniform(len(logits), device=device)
+    whole = moesaic.sample(logits, uniform=uniforms, max_kept=max_kept, **options)
+    for rows in (slice(0, 11), slice(11, 22), slice(3, 25), slice(5, 65), slice(7, 107)):
+        part = moesaic.sample(logits[rows].clone(), uniform=uniforms[rows], max_kept=max_kept, **options)
+        assert_same_bits(part, [each[rows] for each in whole])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [FILTERS[0], FILTERS[5], FILTERS[9]])
 def test_tokens_are_drawn_in_proportion_on_gpt2(device, dtype, options):
-    check_proportions(gpt2_logits()[:6].to(dtype), options, 500)
+    check_proportions(gpt2_logits()[:6].to(device, dtype), options, 500)
 
 
 @pytest.mark.parametrize("options", FILTERS)
@@ -151,6 +169,19 @@ def test_a_row_without_a_distribution_gives_minus_1_and_nan(device, dtype, row):
     assert gradient["logits"][0].isnan().all() and not gradient["logits"][1].any()
 
 
+@gpu_only
+@pytest.mark.parametrize("bad", [-1e-9, 1 + 1e-9, math.nan])
+def test_a_bad_uniform_gives_minus_1_and_nan(device, dtype, bad):
+    logits, uniforms = (
+        torch.zeros(2, 2, device=device, dtype=dtype),
+        torch.tensor([0.7, bad], dtype=torch.float64),
+    )
+    tokens, log_probs, kept = moesaic.sample(logits, uniform=uniforms.to(device), max_kept=2)
+    assert tokens.tolist() == [1, -1] and kept.tolist() == [[0, 1], [-1, -1]]
+    assert log_probs.isnan().tolist() == [False, True]
+
+
+@cpu_only
 @pytest.mark.parametrize("bad", [-1e-9, 1 + 1e-9, math.nan])
 def test_a_bad_uniform_is_refused(device, bad):
     with pytest.raises(ValueError, match="uniform"):
@@ -167,6 +198,18 @@ def test_draws_come_from_pytorchs_generator(device, compiled):
     first, second = sample(logits)[0], sample(logits)[0]
     assert not torch.equal(first, second)
     assert (first.bincount() / 20000).tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.015)
-    state = torch.get_rng_state()
+    state_of = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+    state = state_of()
     assert torch.equal(moesaic.sample(logits, generator=torch.Generator(device).manual_seed(5))[0], first)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(state_of(), state)
+
+
+@gpu_only
+def test_each_replay_of_a_graph_draws_afresh(device):
+    logits = torch.zeros(4, 50000, device=device, dtype=torch.bfloat16)
+    graph, (tokens, _) = capture(lambda: moesaic.sample(logits, top_p=0.9))
+    drawn = set()
+    for _ in range(3):
+        graph.replay()
+        drawn.add(tuple(tokens.tolist()))
+    assert len(drawn) == 3

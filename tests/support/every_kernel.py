@@ -74,6 +74,15 @@ def log_probs(device):
         record_collectives(logits[:, :3002].chunk(2, -1), arguments["targets"] % 3002, **options)
 
 
+def sample(device):
+    """Clusters share few rows, and a block has each of many. A set of 300 is cut for some rows."""
+    filters = ({"top_p": 0.9}, {"top_k": 50, "top_p": 0.9, "max_kept": 300}, {"min_p": 0.01, "max_kept": 300})
+    for dtype, options in itertools.product(DTYPES, filters):
+        moesaic.sample(hard_rows(16391, dtype, device), **options)
+    moesaic.sample(normal(2, 70001, device=device, dtype=BF16), top_p=0.9, max_kept=300)
+    moesaic.sample(normal(140, 2001, device=device, dtype=BF16), top_p=0.9, max_kept=300)
+
+
 def norms_and_weights(device):
     for dtype, shape in itertools.product(DTYPES, [(9000, 128), (700, 1544), (140, 8200), (3, 8201)]):
         x = normal(*shape, device=device, dtype=dtype)
@@ -82,7 +91,7 @@ def norms_and_weights(device):
         moesaic.quantize_weight(x[:200])
 
 
-PARTS = {part.__name__: part for part in (table, mhc, log_probs, norms_and_weights)}
+PARTS = {part.__name__: part for part in (table, mhc, log_probs, sample, norms_and_weights)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -102,8 +102,11 @@ CpuListPlan plan_cpu_lists(const Vocabulary& vocabulary) {
 }
 
 LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
-  const Vocabulary& vocabulary = problem.vocabulary;
   if (const auto plan = plan_unfiltered(problem, device)) return *plan;
+  return plan_search(problem.vocabulary, device);
+}
+
+LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
   if (vocabulary.format.dtype != DType::BFloat16 || vocabulary.replays)
     return {LogProbsPlan::Kernel::General, 1, LogProbsPlan::kThreads};
   const int cluster = cluster_for(vocabulary, device);

@@ -51,6 +51,9 @@ struct LogProbsPlan {
 
 LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInfo& device);
 
+// Of the two kernels that search for thresholds, which the sampler shares.
+LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device);
+
 // The passes over a sharded vocabulary, each followed by a collective, and then Pass::Done. They depend on
 // the options alone, so all ranks find the same.
 std::vector<Pass> plan_sharded_passes(const LogProbsProblem& problem, bool saves);

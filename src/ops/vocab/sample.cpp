@@ -1,6 +1,7 @@
 #include "moesaic/sample.h"
 
 #include "ops/vocab/arguments.h"
+#include "ops/vocab/draw.h"
 
 namespace moesaic {
 namespace {
@@ -16,8 +17,8 @@ void check_token_values(Call& call, const SampleProblem& problem) {
   if (!call.can_read_values() || !call.start()) return;
   const LogProbsProblem& filter = problem.filter;
   for (int64_t token = 0; token < filter.vocabulary.tokens; ++token) {
-    const double uniform = problem.uniform.number_or(token, 0.0);
-    call.require(uniform >= 0 && uniform <= 1, "uniform must be from 0 to 1, got ", uniform);
+    const double uniform = uniform_of(problem, token);
+    call.require(is_uniform(uniform), "uniform must be from 0 to 1, got ", uniform);
     require_settings(call, filter.temperature.at(token), filter.top_p.at(token), filter.min_p.at(token));
   }
 }
@@ -27,7 +28,6 @@ void check_token_values(Call& call, const SampleProblem& problem) {
 void sample(const Context& context, const View& logits, const View& uniform, const SampleOptions& options,
             const SampleOutputs& outputs) {
   Call call(context, "sample");
-  call.require_cpu();
   const LogProbsOptions filters{.top_k = options.top_k,
                                 .top_p = options.top_p,
                                 .min_p = options.min_p,
@@ -49,7 +49,7 @@ void sample(const Context& context, const View& logits, const View& uniform, con
   problem.filter.saved = call.optional_output<Saved>(outputs.saved, "saved", DType::Int32,
                                                      with_width(logits, kLogProbsSavedWords));
   check_token_values(call, problem);
-  call.run_on_cpu(problem);
+  call.run(problem);
 }
 
 void sample_backward(const Context& context, const View& grad_log_probs, const View& logits,

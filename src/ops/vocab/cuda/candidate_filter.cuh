@@ -15,7 +15,7 @@ inline constexpr int kIndexStride = 128;  // see ThreadTopFilter::kIndexRange
 __device__ __forceinline__ float least_relevant_logit() {
   const Vocabulary& vocabulary = token_state().problem.vocabulary;
   const DeviceSelection& selection = token_state().selection;
-  if (vocabulary.columns < vocabulary.size) return -FLT_MAX;
+  if (vocabulary.columns < vocabulary.size || token_state().needs_underflows) return -FLT_MAX;
   const float underflows = selection.tempering.top + kUnderflowExponent / selection.tempering.rate;
   const float target = selection.target_logit > -kInfinity ? selection.target_logit : kInfinity;
   return fmaxf(fminf(underflows, target), -FLT_MAX);

@@ -9,9 +9,8 @@
 // the general search's WorkerMemory.
 #include "cuda/ptx/memory.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "ops/vocab/cuda/one_rank.cuh"
 #include "ops/vocab/cuda/unfiltered.h"
-#include "ops/vocab/cuda/value_histogram.cuh"
-#include "ops/vocab/cuda/worker.cuh"
 
 namespace moesaic {
 namespace {
@@ -19,18 +18,10 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = LogProbsPlan::kThreads;
-static_assert(kThreads % kIndexStride == 0);
-constexpr int kListCapacity = 6144;  // within what the value histogram takes anyway
-
-using Memory = WorkerMemory<kListCapacity>;
-union EitherMemory {
-  HistogramMemory histogram;
-  Memory worker;
-};
 
 template <class T>
 __device__ __forceinline__ void run_worker(const LogProbsProblem& problem, int64_t token, bool settled) {
-  BlockWorker<T, kListCapacity> worker;
+  OneRankWorker<T> worker;
   start_token(problem, token);
   worker.on_leader([&] {
     if (!settled) worker.selection.begin(problem, token);
@@ -87,16 +78,14 @@ template <>
 void LogProbsProblem::run<Backend::Cuda>(const Context& context) const {
   const LogProbsPlan plan = plan_log_probs(*this, device_info(context));
   if (plan.kernel == LogProbsPlan::Kernel::Unfiltered) return launch_unfiltered(context, *this, plan);
+  const Launch shape = one_rank_launch(vocabulary, plan);
   if (plan.kernel == LogProbsPlan::Kernel::Histogram) {
-    return launch(
-        context, plan.threads == kMaxThreads ? histogram_kernel<kMaxThreads> : histogram_kernel<kThreads>,
-        {vocabulary.tokens * plan.cluster, plan.threads, kSharedBytesWith<EitherMemory>, plan.cluster}, *this,
-        plan.cluster);
+    return launch(context,
+                  plan.threads == kMaxThreads ? histogram_kernel<kMaxThreads> : histogram_kernel<kThreads>,
+                  shape, *this, plan.cluster);
   }
-  with_float_type(vocabulary.format.dtype, [&](auto type) {
-    launch(context, general_kernel<decltype(type)>, {vocabulary.tokens, kThreads, kSharedBytesWith<Memory>},
-           *this);
-  });
+  with_float_type(vocabulary.format.dtype,
+                  [&](auto type) { launch(context, general_kernel<decltype(type)>, shape, *this); });
 }
 
 }  // namespace moesaic

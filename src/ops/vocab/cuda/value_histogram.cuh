@@ -97,6 +97,15 @@ class ValueHistogram {
   // Does all the passes after the Max pass. It returns false if values that share a bin could change the
   // result; the selection must then be begun again.
   __device__ __forceinline__ bool select(uint64_t* words) {
+    // A threshold among logits whose probability underflows matters only to a target down there.
+    const float target = selection_.target_logit;
+    if (!find_thresholds(words, target > -kInfinity && target <= -kHuge)) return false;
+    if (selection_.needs_total(problem_)) sum_totals(words);
+    return true;
+  }
+
+  // The same without the kept set's sums. See TokenState for `needs_underflows`.
+  __device__ __forceinline__ bool find_thresholds(uint64_t* words, bool needs_underflows) {
     const Tempering tempering = selection_.tempering;
     const bool has_tiny = memory_.counts[1] + memory_.counts[kBins / 2 + 1] > 0;
     const bool tiny_are_alike = kTiny - tempering.top == -kTiny - tempering.top;
@@ -111,13 +120,8 @@ class ValueHistogram {
     if (selection_.has_top_p()) find_top_p_threshold();
     if (selection_.min_p > 0) BlockSteps::on_leader([&] { selection_.apply_min_p(); });
     const float threshold = selection_.threshold;
-    // A threshold among logits whose probability underflows matters only to a target down there.
-    const float target = selection_.target_logit;
-    if ((has_tiny && fabsf(threshold) <= kTiny) ||
-        (threshold > -kInfinity && threshold <= -kHuge && target > -kInfinity && target <= -kHuge))
-      return false;
-    if (selection_.needs_total(problem_)) sum_totals(words);
-    return true;
+    return !(has_tiny && fabsf(threshold) <= kTiny) &&
+           !(needs_underflows && threshold > -kInfinity && threshold <= -kHuge);
   }
 
  private:

@@ -77,11 +77,13 @@ class BlockWorker : public BlockSteps {
     return reduce_block(ties, Sum{});
   }
 
-  // Everything between Selection::begin and Selection::finish, on one rank.
+  // Everything between Selection::begin and Selection::finish, on one rank. Without kSumsKept, it may
+  // leave out min-p and the kept set's sums.
+  template <bool kSumsKept = true>
   static __device__ __noinline__ void select() {
     BlockWorker worker;
     const LogProbsProblem& problem = token_state().problem;
-    const PassPlan plan{kKeyBits, true, true, worker.selection.needs_total(problem)};
+    const PassPlan plan{kKeyBits, true, true, kSumsKept && worker.selection.needs_total(problem)};
     const bool filters = worker.selection.top_k > 0 || worker.selection.has_top_p();
     if (!filters) run_row_pass(worker, problem, {Pass::Max});
     run_row_passes_after(filters ? search_candidates(plan) : Pass{Pass::Max}, plan);

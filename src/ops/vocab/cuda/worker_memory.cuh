@@ -50,10 +50,11 @@ struct alignas(16) TokenState {
   int64_t token;
   DeviceSelection selection;
   uint64_t words[kMaxPassWords];
-  uint32_t listed;     // candidates, counting those that did not fit
-  int short_entries;   // what a bisection has left of its list
-  uint32_t written;    // keys of the shard's LocalTopK message so far
-  bool knows_columns;  // whether the list holds the candidates' columns, in place of their counts
+  uint32_t listed;        // candidates, counting those that did not fit
+  int short_entries;      // what a bisection has left of its list
+  uint32_t written;       // keys of the shard's LocalTopK message so far
+  bool knows_columns;     // whether the list holds the candidates' columns, in place of their counts
+  bool needs_underflows;  // whether the threshold must be exact even among logits without mass
   Windows windows;
 };
 
@@ -89,6 +90,7 @@ __device__ __forceinline__ void start_token(const LogProbsProblem& problem, int6
   token_state().problem = problem;
   token_state().token = token;
   token_state().knows_columns = false;
+  token_state().needs_underflows = false;
 }
 
 template <class T>
