@@ -106,6 +106,15 @@ def test_a_mask_that_allows_about_k_tokens_or_fewer(device, dtype, options, ties
     check_with_gradient(logits, logits.argmax(-1), ties=ties, **options)
 
 
+@pytest.mark.parametrize("ties", TIES)
+def test_one_logit_differs_from_all_others(device, dtype, ties):
+    """Such a row must not pass for a constant one, wherever that logit lies in a vector or beside them."""
+    columns = torch.tensor([0, 1, 2, 9000, 9001, 9002, 20001, 20002], device=device)
+    logits = torch.ones(8, 20003, device=device, dtype=dtype).scatter(-1, columns[:, None], 0)
+    check_kept_set(logits, top_k=50, ties=ties)
+    assert (moesaic.log_probs(logits, columns, top_k=50, ties=ties) == -math.inf).all()
+
+
 @pytest.mark.parametrize("vocab", [1, 13, 4099, 32000, 50257, 262144, 2**21])
 def test_no_filter_has_the_same_bits_as_numbers_and_as_tensors(device, dtype, vocab):
     """On the GPU the numbers select a kernel of its own, whose blocks and memory depend on the length."""

@@ -38,8 +38,8 @@ class ThreadTopFilter : BlockSteps {
     // If even a thread's last peak reaches the bound, vectors that it did not keep may reach it too. Its warp
     // then reads all that thread's vectors again.
     const bool overflowed = peaks_[kPeaks - 1] >= bound_;
-    // Rows of equal logits end here, before they are read again for nothing.
-    if (__syncthreads_count(overflowed) > blockDim.x / 4) return Listed::Nothing;
+    // Rows of many equal logits end here, before they are read again for nothing.
+    if (__syncthreads_count(overflowed) > blockDim.x / 4) return list_if_constant(top);
     Vector128 vectors[kPeaks - 1] = {};
 #pragma unroll
     for (int j = 0; j < kPeaks - 1; ++j) {
@@ -62,6 +62,7 @@ class ThreadTopFilter : BlockSteps {
 
  private:
   using Vector128 = typename RowStream<T>::Vector128;
+  static constexpr int kPerWord = Vector128::kPerWord;
   static constexpr int kPeaks = 4;
   // A peak is a vector's largest logit as a key, whose low bits give way to the vector's index. Blocks are
   // multiples of kIndexStride threads, so the thread knows the rest of it.
@@ -77,6 +78,8 @@ class ThreadTopFilter : BlockSteps {
     row_.for_each_vector(0, row_.vectors, [&](const Vector128& loaded, uint32_t index) {
       const float largest = RowStream<T>::largest_in(loaded);
       top = MaxKeepingNaN{}(top, largest);
+#pragma unroll
+      for (const uint32_t word : loaded.words) least_.words[0] = min_packed<T>(least_.words[0], word);
       uint32_t peak = (ordered_key(largest) & ~(kIndexRange - 1)) | index / kIndexStride;
 #pragma unroll
       for (uint32_t& kept : peaks_) {
@@ -87,6 +90,19 @@ class ThreadTopFilter : BlockSteps {
     });
     row_.for_each_leftover([&](int column) { top = MaxKeepingNaN{}(top, to_float(row_.row[column])); });
     return top;
+  }
+
+  // A row of one value, as a hidden state of zeros gives, is a list of one entry.
+  __device__ __forceinline__ Listed list_if_constant(float top) {
+    bool constant = least_[0] >= top && least_[kPerWord - 1] >= top;
+    row_.for_each_leftover([&](int column) { constant &= to_float(row_.row[column]) == top; });
+    if (!__syncthreads_and(constant)) return Listed::Nothing;
+    on_leader([&] {
+      memory_.keys[0] = selection_.format.key(top);
+      memory_.counts_or_columns[0] = row_.columns;
+      state_.listed = 1;
+    });
+    return Listed::KeptSet;
   }
 
   __device__ __forceinline__ void find_bound() {
@@ -117,6 +133,7 @@ class ThreadTopFilter : BlockSteps {
   WorkerMemory<kListCapacity>& memory_ = block_memory<WorkerMemory<kListCapacity>>();
   uint32_t peaks_[kPeaks] = {};
   uint32_t bound_ = 0;
+  Vector<T, kPerWord> least_ = Vector<T, kPerWord>::generate([](int) { return kInfinity; });
 };
 
 // For any filter, in two reads. The first fills a coarse histogram, which tells roughly where the thresholds

@@ -21,6 +21,19 @@ __device__ __forceinline__ uint32_t max_packed(uint32_t a, uint32_t b) {
   return a;
 }
 
+// The elementwise minimum, which ignores NaN.
+template <class T>
+__device__ __forceinline__ uint32_t min_packed(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("min.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, Half>) {
+    asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = __float_as_uint(fminf(__uint_as_float(a), __uint_as_float(b)));
+  }
+  return a;
+}
+
 // Multiplying by 1 and adding 0 turns -0 into 0 in both halves of a word, and changes no other number.
 template <class T>
 __device__ __forceinline__ uint32_t without_negative_zeros(uint32_t pair) {
