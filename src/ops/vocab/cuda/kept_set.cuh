@@ -42,6 +42,8 @@ struct KeptSetMemory {
   Tally segments[kMaxSegments];
   SegmentedRow<T> row;
   KeptRule rule;
+  int taken;         // segments that warps have started on, which may count past the last
+  uint32_t reached;  // a lower bound on the finished ones' mass, without its low bits
   ClusterMbarrier has_rule;
   ClusterMbarrier has_tallies;
 };
@@ -83,6 +85,7 @@ class SegmentTallier {
   // One thread of each block calls it, and a barrier of the block or cluster comes between it and `run`.
   __device__ __forceinline__ void prepare(const RowStream<T>& row) const {
     memory_.row = SegmentedRow<T>(row);
+    memory_.taken = memory_.row.segments();
     if (parts_ == 1) return;
     if (part_ == 0) {
       memory_.has_tallies.expect(2 * memory_.row.segments());
@@ -104,6 +107,27 @@ class SegmentTallier {
     }
     if (part_ == 0 && parts_ > 1) memory_.has_tallies.wait();
     if (part_ == 0) __syncthreads();
+  }
+
+  // For a block alone, and a selection that knows the set's mass. It stops soon after `point`, which saves
+  // half of the read on average. The warps take the segments in order, so that they tally a prefix of the
+  // row.
+  __device__ __forceinline__ void run_past(const DeviceSelection& selection, uint64_t point) const {
+    constexpr int kLowBits = 31;
+    if (threadIdx.x == 0) {
+      memory_.taken = blockDim.x / kWarp;
+      memory_.reached = 0;
+    }
+    share_rule(selection);
+    const auto goal = static_cast<uint32_t>(point >> kLowBits);
+    for (int i = warp_id(); i < memory_.row.segments(); i = __shfl_sync(kAllLanes, i, 0)) {
+      const Tally tally = warp_sum(tally_vectors<T>(i, LaneOrder::Interleaved));
+      if (lane_id() != 0) continue;
+      memory_.segments[i] = tally;
+      const auto own = static_cast<uint32_t>(tally.mass >> kLowBits);
+      i = atomicAdd(&memory_.reached, own) + own > goal ? kMaxSegments : atomicAdd(&memory_.taken, 1);
+    }
+    __syncthreads();
   }
 
  private:
@@ -144,15 +168,18 @@ class KeptSet {
  public:
   __device__ __forceinline__ KeptSet(const DeviceSelection& selection, bool prefers_high_ids)
       : tie_mass_(selection.mass_of(rule_.threshold)) {
-    const Tally total = tally_before(row_.segments());
+    const Tally total = tally_before(tallied());
+    const bool whole = tallied() == row_.segments();
+    const uint32_t ties = whole ? total.ties() : selection.own_ties;
     const bool split = selection.split && selection.threshold > -kInfinity;
-    ties_kept_ = split ? min(selection.ties_kept, total.ties()) : total.ties();
-    first_kept_tie_ = prefers_high_ids ? total.ties() - ties_kept_ : 0;
-    mass_ = mass_of(total);
+    ties_kept_ = split ? min(selection.ties_kept, ties) : ties;
+    first_kept_tie_ = prefers_high_ids ? ties - ties_kept_ : 0;
+    mass_ = whole ? mass_of(total) : selection.kept.mass;
     size_ = size_of(total);
   }
 
   __device__ __forceinline__ uint64_t mass() const { return mass_; }
+  // This and `list` need all the segments.
   __device__ __forceinline__ int size() const { return size_; }
 
   struct Drawn {
@@ -172,7 +199,7 @@ class KeptSet {
                   __shfl_sync(kAllLanes, through.counts, lane - 1)};
       return lane;
     };
-    const int segments = row_.segments();
+    const int segments = tallied();
     const int run = (segments + kWarp - 1) / kWarp;
     const int first = run * choose(tally_segments(run * lane_id(), min(run * (lane_id() + 1), segments), 1));
     const int segment = first + choose(first + lane_id() < segments ? tallies_[first + lane_id()] : Tally{});
@@ -200,6 +227,7 @@ class KeptSet {
   }
 
  private:
+  __device__ __forceinline__ int tallied() const { return min(kept_set_memory<T>().taken, row_.segments()); }
   __device__ __forceinline__ uint32_t kept_ties(Tally prefix) const {
     return min(max(prefix.ties(), first_kept_tie_) - first_kept_tie_, ties_kept_);
   }

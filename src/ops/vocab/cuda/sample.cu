@@ -23,6 +23,20 @@ __device__ __forceinline__ RowStream<T> row_of(const SampleProblem& problem) {
   return {problem.filter.vocabulary.logits.at<T>(own_token()), problem.filter.vocabulary.columns};
 }
 
+__device__ __forceinline__ double& own_uniform() {
+  __shared__ double uniform;
+  return uniform;
+}
+
+// One thread calls it.
+__device__ __forceinline__ void begin_token(const SampleProblem& problem) {
+  const int64_t token = own_token();
+  const double uniform = uniform_of(problem, token);
+  begin_draw(token_state().selection, problem, token);
+  if (!is_uniform(uniform)) token_state().selection.status = Status::BadRow;
+  own_uniform() = uniform;
+}
+
 // Tokens whose probability underflows are never drawn, but a list must have the right ones. Top-p keeps none.
 __device__ __forceinline__ bool lists_underflows(const SampleProblem& problem) {
   return problem.max_kept > 0 && !token_state().selection.has_top_p();
@@ -38,20 +52,17 @@ __device__ __noinline__ void list_set(bool prefers_high_ids, int32_t* ids) {
 template <class T>
 __device__ __forceinline__ bool try_draw(const SampleProblem& problem) {
   if (problem.max_kept == 0 && threadIdx.x >= kWarp) return true;
-  const int64_t token = own_token();
   const DeviceSelection& selection = token_state().selection;
-  const double uniform = uniform_of(problem, token);
   const bool prefers_high_ids = problem.filter.vocabulary.prefers_high_ids();
   const KeptSet<T> set(selection, prefers_high_ids);
-  const bool live = selection.is_live() && is_uniform(uniform);
+  const bool live = selection.is_live();
   const int size = live ? set.size() : 0;
   if (problem.max_kept > 0 && size > problem.max_kept) return false;
   if (threadIdx.x < kWarp) {
     typename KeptSet<T>::Drawn drawn{};
-    if (live) drawn = set.draw(point_of(uniform, problem.uniform.dtype, set.mass()));
+    if (live) drawn = set.draw(point_of(own_uniform(), problem.uniform.dtype, set.mass()));
     DeviceSelection finished = selection;
     finished.kept.mass = set.mass();
-    if (!live) finished.status = Status::BadRow;
     if (threadIdx.x == 0) finish_draw(finished, problem, own_token(), drawn.column, drawn.logit);
   }
   if (problem.kept == nullptr) return true;
@@ -64,24 +75,40 @@ __device__ __forceinline__ bool try_draw(const SampleProblem& problem) {
 // The general search, for the token's filters or for the cut of their set.
 template <class T>
 __device__ __forceinline__ void search_row(const SampleProblem& problem, bool cuts) {
-  const int64_t token = own_token();
   OneRankWorker<T> worker;
-  start_token(problem.filter, token);
+  start_token(problem.filter, own_token());
   worker.on_leader([&] {
-    cuts ? begin_cut(worker.selection, problem) : begin_draw(worker.selection, problem, token);
+    cuts ? begin_cut(worker.selection, problem) : begin_token(problem);
     token_state().needs_underflows = lists_underflows(problem);
   });
   if (worker.selection.is_live()) worker.template select<false>();
   worker.on_leader([&] { worker.selection.apply_min_p(); });
 }
 
-// Everything after the thresholds. The first of the `parts` blocks makes a cut alone.
-template <class T>
-__device__ __forceinline__ void draw(const SampleProblem& problem, int parts) {
-  SegmentTallier<T>(parts).run(token_state().selection);
+// The search in the counts, for a selection that the last thread has begun. Returns whether it settled.
+template <int kBlockThreads>
+__device__ __forceinline__ bool search_counts(const SampleProblem& problem) {
+  DeviceSelection& selection = token_state().selection;
+  ValueHistogram<kBlockThreads> histogram(problem.filter, selection, block_memory<HistogramMemory>());
+  if (threadIdx.x == kBlockThreads - 1 && selection.is_live()) selection.set_max(histogram.top(), -kInfinity);
+  histogram.find_occupied_groups();
+  __syncthreads();
+  return !selection.is_live() || histogram.find_thresholds(token_state().words, lists_underflows(problem));
+}
+
+// Everything after the thresholds. The first of the `parts` blocks makes a cut alone, after `search_cut()`.
+template <class T, class SearchCut>
+__device__ __forceinline__ void draw(const SampleProblem& problem, int parts, const SearchCut& search_cut) {
+  const DeviceSelection& selection = token_state().selection;
+  if (parts == 1 && problem.max_kept == 0 && selection.is_live() && !selection.needs_total(problem.filter)) {
+    SegmentTallier<T>(1).run_past(selection,
+                                  point_of(own_uniform(), problem.uniform.dtype, selection.kept.mass));
+  } else {
+    SegmentTallier<T>(parts).run(selection);
+  }
   if (block_in_cluster() != 0 || try_draw<T>(problem)) return;
-  search_row<T>(problem, true);
-  SegmentTallier<T>(1).run(token_state().selection);
+  search_cut();
+  SegmentTallier<T>(1).run(selection);
   try_draw<T>(problem);
 }
 
@@ -91,36 +118,34 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (threadIdx.x == 0) SegmentTallier<T>(1).prepare(row_of<T>(problem));
   pdl_trigger_and_wait();
   search_row<T>(problem, false);
-  draw<T>(problem, 1);
+  draw<T>(problem, 1, [&] { search_row<T>(problem, true); });
 }
 
 template <int kBlockThreads>
 __global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
     sample_histogram_kernel(const __grid_constant__ SampleProblem problem, int parts) {
   DeviceSelection& selection = token_state().selection;
-  const int64_t token = own_token();
   const int part = block_in_cluster();
   const RowStream<BFloat16> row = row_of<BFloat16>(problem);
   ValueHistogram<kBlockThreads> histogram(problem.filter, selection, block_memory<HistogramMemory>());
   histogram.clear();
   if (threadIdx.x == 0) SegmentTallier<BFloat16>(parts).prepare(row);
   if (parts > 1) cluster_arrive();
-  if (threadIdx.x == 0) prefetch_to_l2(problem.uniform.rows.at(token));
+  if (threadIdx.x == 0) prefetch_to_l2(problem.uniform.rows.at(own_token()));
   pdl_trigger_and_wait();
 
   if (parts == 1) row.prefetch_start();
-  const bool leads = part == 0 && threadIdx.x == kBlockThreads - 1;  // the last thread has the fewest vectors
   __syncthreads();
-  if (leads) begin_draw(selection, problem, token);
-  histogram.merge(histogram.count(row, part, parts), part, parts);
-  if (part == 0) {
-    if (leads && selection.is_live()) selection.set_max(histogram.top(), -kInfinity);
-    histogram.find_occupied_groups();
-    __syncthreads();
-    if (selection.is_live() && !histogram.find_thresholds(token_state().words, lists_underflows(problem)))
-      search_row<BFloat16>(problem, false);
-  }
-  draw<BFloat16>(problem, parts);
+  const float own_top = histogram.count(row, part, parts);
+  // The last thread has the fewest vectors, and the first block waits for the others' counts anyway.
+  if (part == 0 && threadIdx.x == kBlockThreads - 1) begin_token(problem);
+  histogram.merge(own_top, part, parts);
+  const bool has_counts = part != 0 || search_counts<kBlockThreads>(problem);
+  if (!has_counts) search_row<BFloat16>(problem, false);
+  draw<BFloat16>(problem, parts, [&] {
+    BlockSteps::on_leader([&] { begin_cut(selection, problem); });
+    if (!has_counts || !search_counts<kBlockThreads>(problem)) search_row<BFloat16>(problem, true);
+  });
 }
 
 }  // namespace
