@@ -3,7 +3,8 @@
     torchrun --standalone --nproc-per-node 3 examples/vocab_parallel_rl.py
 
 The policy learns to answer prompt p with any token t for which t % PROMPTS == p. The trainer scores each
-sampled token under the same filtered distribution as the sampler, and no rank sees another's logits.
+sampled token under the same filtered distribution as the sampler, and gets the sampler's bits: the gap is 0.
+No rank sees another's logits.
 """
 
 import argparse
@@ -25,10 +26,9 @@ def roll_out(hidden: Tensor, head_shard: Tensor, start: int) -> tuple[Tensor, Te
     head = head_shard.new_zeros(VOCABULARY, HIDDEN)
     head[start : start + len(head_shard)] = head_shard
     dist.all_reduce(head)
-    probabilities, order = (hidden @ head.T).softmax(-1).sort(descending=True)
-    nucleus = probabilities * (probabilities.cumsum(-1) - probabilities < TOP_P)
-    choice = nucleus.multinomial(1)  # the same on every rank, as all are seeded alike
-    return order.gather(-1, choice)[:, 0], (nucleus.gather(-1, choice)[:, 0] / nucleus.sum(-1)).log()
+    # The draws are the same on every rank, as all are seeded alike.
+    tokens, log_probs = moesaic.sample(moesaic.linear(hidden, head), top_p=TOP_P)
+    return tokens, log_probs
 
 
 def train(steps: int, device: torch.device) -> None:
@@ -45,11 +45,12 @@ def train(steps: int, device: torch.device) -> None:
         tokens, sampler_log_probs = roll_out(hidden, head_shard, start)
         rewards = (tokens % PROMPTS == prompts).float()
 
-        log_probs, entropy = moesaic.log_probs_and_entropy(
-            hidden @ head_shard.T,
+        log_probs, entropy = moesaic.linear_log_probs(
+            hidden,
+            head_shard,
             tokens,
+            entropy="filtered",
             top_p=TOP_P,
-            keep_target=True,  # the sampler rounds differently, and may have drawn a token just past the edge
             group=dist.group.WORLD,
             vocab_start=start,
             vocab_size=VOCABULARY,
@@ -57,11 +58,10 @@ def train(steps: int, device: torch.device) -> None:
         loss = -((rewards - rewards.mean()) * log_probs + ENTROPY_BONUS * entropy).mean()
         optimizer.zero_grad()
         loss.backward()
-        dist.all_reduce(embedding.grad)  # each rank has the part that came through its shard
         optimizer.step()
 
         if rank == 0 and (step == 1 or step % 10 == 0):
-            gap = (log_probs - sampler_log_probs).abs().mean()
+            gap = (log_probs - sampler_log_probs).abs().max()
             print(f"step {step:3}  reward {rewards.mean():.2f}  entropy {entropy.mean():.2f}  gap {gap:.1e}")
 
 

@@ -1,6 +1,7 @@
 #include "moesaic/log_probs.h"
 
 #include "moesaic/sample.h"
+#include "ops/vocab/slice_backward.h"
 #include "torch/declare.h"
 
 namespace moesaic::torch {
@@ -59,6 +60,9 @@ void declare_log_probs(Library& library) {
   library.declare<"log_probs_backward", log_probs_backward>("grad_out_log_probs", "grad_out_entropy",
                                                             "logits", "targets", kFields, kFields,
                                                             "out_saved", "grad_logits");
+  library.declare<"log_probs_slice_backward", log_probs_slice_backward>(
+      "grad_out_log_probs", "grad_out_entropy", "logits", "targets", kFields, kFields, "out_saved",
+      "grad_logits", "next_saved");
   library.declare<"sample", sample>("logits", "uniform", kFields, "out_").optional({"out_kept", "out_saved"});
   library.declare<"sample_backward", sample_backward>("grad_out_log_probs", "logits", "out_tokens", kFields,
                                                       "out_saved", "grad_logits");

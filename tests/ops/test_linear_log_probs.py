@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.calls import cpu_only, evaluate
+from support.calls import capture, evaluate, gpu_only
 from support.compare import assert_near, assert_same_bits, peak
 from support.inputs import integers, matrix, normal, uniform
 from support.memory import peak_allocated, saved_for_backward
@@ -62,8 +62,15 @@ def assert_same_results(fused, expected, weight, columns=slice(None)):
     assert_same_bits(fused[0], expected[0])
     # These are summed over the same tokens in the same order, so a misplaced tie cannot hide.
     assert expected[1]["weight"].any()
-    for name in ("weight", "bias"):
-        assert_same_bits(fused[1][name], expected[1][name][columns], name)
+    assert_same_bits(fused[1]["bias"], expected[1]["bias"][columns], "bias")
+    gradient = expected[1]["weight"][columns]
+    if gradient.is_cuda:  # cuBLAS may add in another order, and so round the other way.
+        slack = torch.finfo(gradient.dtype).eps
+        assert_near(
+            fused[1]["weight"], gradient, relative=slack, absolute=1e-6 * peak(gradient), name="weight"
+        )
+    else:
+        assert_same_bits(fused[1]["weight"], gradient, "weight")
     # This is a difference of two means of the weight's rows, summed in another order and then rounded. The
     # errors of equal terms do not cancel, and a term passes through over a hundred fp32 additions.
     gradient = expected[1]["hidden"]
@@ -73,22 +80,32 @@ def assert_same_results(fused, expected, weight, columns=slice(None)):
 
 def check_against_unfused(arguments):
     fused, expected = (evaluate(each, arguments, TRAINED) for each in (moesaic.linear_log_probs, unfused))
-    assert_same_results(fused, expected, arguments["weight"])
+    hidden = arguments["hidden"]
+    if not hidden.is_cuda or arguments.get("out_dtype", hidden.dtype) == hidden.dtype:
+        return assert_same_results(fused, expected, arguments["weight"])
+    # There the gradient of fp32 logits is rounded to the operands' dtype.
+    assert_same_bits(fused[0], expected[0])
+    for name, gradient in expected[1].items():
+        scale = peak(arguments["weight"] if name == "hidden" else gradient)
+        assert_near(fused[1][name], gradient, absolute=2 * torch.finfo(hidden.dtype).eps * scale, name=name)
+
+
+def chunks_of(logits):
+    return mock.patch.object(head_passes, "_limits", lambda *_: head_passes._Limits(logits, 4096))
 
 
 @pytest.fixture
-def chunks_of_five(monkeypatch):
-    monkeypatch.setattr(head_passes, "_CHUNK_LOGITS", 5 * VOCAB)
+def chunks_of_five():
+    with chunks_of(5 * VOCAB):
+        yield
 
 
-@cpu_only
 @pytest.mark.parametrize("case", OPTIONS)
 @pytest.mark.parametrize("tied", [False, True])
 def test_has_the_bits_of_the_unfused_form(device, dtype, case, tied, chunks_of_five):
     check_against_unfused(head((3, 6), dtype, device, tied) | OPTIONS[case])
 
 
-@cpu_only
 @pytest.mark.parametrize("shape", [(), (3, 6), (3, 1), (1, 6), (3, 6, 1)], ids=str)
 def test_settings_for_each_token(device, shape, chunks_of_five):
     settings = {
@@ -98,7 +115,6 @@ def test_settings_for_each_token(device, shape, chunks_of_five):
     check_against_unfused(head((3, 6), BF16, device, tied=True) | settings | {"keep_target": True})
 
 
-@cpu_only
 def test_a_samplers_sets_replay_to_its_bits(device, dtype, chunks_of_five):
     arguments = head((3, 6), dtype, device)
     logits = moesaic.linear(arguments["hidden"], arguments["weight"], arguments["bias"])
@@ -108,7 +124,6 @@ def test_a_samplers_sets_replay_to_its_bits(device, dtype, chunks_of_five):
     check_against_unfused(arguments)
 
 
-@cpu_only
 def test_each_token_has_its_own_upstream_gradient(device):
     arguments = head((3,), FP32, device) | {"targets": torch.tensor([5, 4100, 9000], device=device)}
     upstream = torch.tensor([0.0, 2, -1], device=device)
@@ -119,30 +134,50 @@ def test_each_token_has_its_own_upstream_gradient(device):
     assert_near(gradients["weight"], weight.grad, absolute=1e-5 * peak(weight.grad))
 
 
-@cpu_only
 def test_tile_padding_does_not_enter_the_sum(device, dtype):
-    hidden, weight = torch.ones(3, 4, device=device, dtype=dtype), torch.full((257, 4), -5.0, dtype=dtype)
+    hidden, weight = (
+        torch.ones(3, 4, device=device, dtype=dtype),
+        torch.full((257, 4), -5.0, dtype=dtype, device=device),
+    )
     result = moesaic.linear_log_probs(hidden, weight, torch.tensor([0, 128, 256], device=device))
     assert result.tolist() == pytest.approx([-5.5491] * 3, abs=1e-4)
 
 
-@cpu_only
 @pytest.mark.parametrize("case", ["plain", "scaled"])
-def test_peak_memory_does_not_grow_with_tokens_times_vocabulary(device, case, monkeypatch, unpoisoned):
+def test_peak_memory_does_not_grow_with_tokens_times_vocabulary(device, case, unpoisoned):
     def peak_beyond_gradients(vocab):
         arguments = {"hidden": normal(256, 8, device=device), "weight": normal(vocab, 8, device=device)}
         arguments |= OPTIONS[case] | {"targets": integers(0, vocab, 256, device=device)}
         used = peak_allocated(device, lambda: evaluate(moesaic.linear_log_probs, arguments, TRAINED[:2]))
         return used - arguments["weight"].nbytes
 
-    monkeypatch.setattr(head_passes, "_CHUNK_LOGITS", 1 << 20)
-    small, large = peak_beyond_gradients(1 << 14), peak_beyond_gradients(1 << 18)
+    with chunks_of(1 << 20):
+        small, large = peak_beyond_gradients(1 << 14), peak_beyond_gradients(1 << 18)
     assert large < 1.1 * small and large < 256 * (1 << 18) * 4 / 8
 
 
-@cpu_only
+@gpu_only
+@pytest.mark.large
+@pytest.mark.parametrize("case", ["plain", "top-p", "scaled", "capped", "fp32 logits"])
+def test_a_real_head_takes_512_mib(device, case, unpoisoned):
+    hidden = normal(8192, 2048, device=device, dtype=BF16)
+    weight = matrix(151936, 2048, device=device, dtype=BF16)
+    arguments = {"hidden": hidden, "weight": weight, "targets": integers(0, 151936, 8192, device=device)}
+    arguments |= OPTIONS[case]
+    used = peak_allocated(device, lambda: evaluate(moesaic.linear_log_probs, arguments, TRAINED[:2]))
+    assert used - hidden.nbytes - weight.nbytes <= 512 << 20
+
+
+@gpu_only
+def test_a_transform_does_not_wait_for_the_device(device):
+    arguments = head((9,), BF16, device) | OPTIONS["scaled"]
+    graph, result = capture(lambda: evaluate(moesaic.linear_log_probs, arguments, TRAINED))
+    graph.replay()
+    assert_same_bits(result, evaluate(moesaic.linear_log_probs, arguments, TRAINED))
+
+
 def test_backward_keeps_36_bytes_a_token_and_a_frozen_weight_costs_nothing(device):
-    arguments = head((2,), FP32, device) | {"weight": matrix(8 * VOCAB, 24, device=device), "bias": None}
+    arguments = head((2,), FP32, device) | {"weight": matrix(24 * VOCAB, 24, device=device), "bias": None}
     arguments["hidden"].requires_grad_()
     inputs = {each.data_ptr() for each in arguments.values() if each is not None}
     kept = saved_for_backward(lambda: moesaic.linear_log_probs(**arguments))
@@ -151,7 +186,6 @@ def test_backward_keeps_36_bytes_a_token_and_a_frozen_weight_costs_nothing(devic
     assert peak_allocated(device, loss.backward) < arguments["weight"].nbytes / 2
 
 
-@cpu_only
 def test_a_transform_lives_as_long_as_its_graph(device):
     class Halve:
         def __call__(self, logits):
@@ -169,7 +203,6 @@ def test_a_transform_lives_as_long_as_its_graph(device):
     assert arguments["bias"].grad.any() and alive() is None
 
 
-@cpu_only
 def test_a_transform_is_rerun_under_the_same_autocast(device):
     def transform(logits):
         states.append(torch.is_autocast_enabled(device))
@@ -185,7 +218,6 @@ def test_a_transform_is_rerun_under_the_same_autocast(device):
     assert len(states) > forward_calls and all(states)
 
 
-@cpu_only
 def test_a_transform_with_a_parameter_or_another_shape_is_refused(device):
     arguments, scale = head((2,), FP32, device), torch.ones((), device=device, requires_grad=True)
     for transform in (lambda z: z * scale, lambda z: z[:, :1], lambda z: z.double(), lambda z: None):
@@ -193,7 +225,6 @@ def test_a_transform_with_a_parameter_or_another_shape_is_refused(device):
             moesaic.linear_log_probs(**arguments, transform=transform)
 
 
-@cpu_only
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["compile", "checkpoint", "dispatch mode"])
 def test_a_transform_under_wrappers(device, wrapper):
@@ -222,16 +253,12 @@ def check_shards(group, device, dtype, case, uneven):
     columns = slice(*[*starts, 9000][group.rank() : group.rank() + 2])
     own = whole | {name: whole[name][columns] for name in ("weight", "bias")} | {"group": group}
     own |= {"vocab_size": whole.get("vocab_size", 9000), "vocab_start": columns.start} if uneven else {}
-    with mock.patch.object(head_passes, "_CHUNK_LOGITS", 3 * VOCAB // group.size()):
+    with chunks_of(3 * VOCAB // group.size()):
         fused = evaluate(moesaic.linear_log_probs, own, TRAINED)
     assert_same_results(fused, evaluate(unfused, whole, TRAINED), whole["weight"], columns)
 
 
-on_gloo = pytest.mark.parametrize("ranks", [f"cpu-gloo-{size}" for size in (1, 2, 3, 4)], indirect=True)
-
-
 @pytest.mark.slow
-@on_gloo
 @pytest.mark.parametrize(
     "case", ["plain", "top-k", "top-k lowest", "top-p", "top-p lowest", "padded", "scaled"]
 )
@@ -257,19 +284,24 @@ def test_a_bad_target_on_one_rank_leaves_none_waiting(ranks):
     ranks.run(check_a_bad_target_on_one_rank)
 
 
-def test_a_transform_that_changes_before_backward_raises(device):
+def test_a_transform_that_changes_before_backward_is_loud(device):
     hidden, weight = normal(6, 8, device=device).requires_grad_(), normal(50, 8, device=device)
     divisors = [6.0]
-    y = moesaic.linear_log_probs(hidden, weight, torch.arange(6), transform=lambda z: z / divisors[-1])
+    y = moesaic.linear_log_probs(
+        hidden, weight, torch.arange(6, device=device), transform=lambda z: z / divisors[-1]
+    )
     divisors.append(2.0)
-    with pytest.raises(RuntimeError, match="other results in backward"):
-        y.sum().backward()
+    if device == "cuda":
+        assert torch.autograd.grad(y.sum(), hidden)[0].isnan().all()
+    else:
+        with pytest.raises(RuntimeError, match="other results in backward"):
+            y.sum().backward()
 
 
 @pytest.mark.parametrize("transform", [None, torch.tanh])
 def test_nan_in_padding_reaches_no_gradient(device, transform):
     hidden, weight = normal(6, 8, device=device), normal(50, 8, device=device)
-    targets, results = torch.tensor([-100, 1, 2, 3, 4, 39]), []
+    targets, results = torch.tensor([-100, 1, 2, 3, 4, 39], device=device), []
     for padding in (0, torch.nan):
         hidden[0] = weight[40:] = padding
         inputs = [each.clone().requires_grad_() for each in (hidden, weight)]

@@ -119,7 +119,7 @@ def test_vocab_parallel_rl():
     output = torchrun(2, ROOT / "examples/vocab_parallel_rl.py")
     rewards = numbers("reward", output)
     assert rewards[0] < 0.3 and rewards[-1] > 0.9
-    assert max(numbers("gap", output)) < 1e-3
+    assert max(numbers("gap", output)) == 0
 
 
 def test_the_traffic_benchmark_counts_what_is_sent():

@@ -36,13 +36,22 @@ class _Transform:
                 "linear_log_probs: transform must use no tensor that requires grad, as it would get none"
             )
 
-    def check_unchanged(self) -> None:
-        """Backward calls the function again, when a closure may see another value of a loop's variable."""
-        if not torch.allclose(self(self.probe.clone()), self.expected, rtol=0, atol=0, equal_nan=True):
+    def checked(self, grad: Tensor | None) -> Tensor | None:
+        """Backward calls the function again, when a closure may see another value of a loop's variable.
+
+        That raises on the CPU. CUDA cannot without a wait, and makes `grad` NaN.
+        """
+        if grad is None:
+            return None
+        unchanged = torch.isclose(self(self.probe.clone()), self.expected, 0, 0, equal_nan=True).all()
+        if grad.is_cuda:
+            return grad.where(unchanged, torch.nan)
+        if not unchanged:
             raise RuntimeError(
                 "moesaic.linear_log_probs: transform gives other results in backward than it did in forward; "
                 "bind what it reads, as in lambda z, scale=scale: z / scale"
             )
+        return grad
 
     def __call__(self, logits: Tensor) -> Tensor:
         with torch.autocast(*self.autocast):
@@ -66,8 +75,6 @@ def _check_tensors(arguments: dict[str, Any]) -> None:
             if check.tensor(shown, value).untyped_storage().nbytes() == 0:
                 raise ValueError(f"linear_log_probs: {shown} must have memory, but its storage was freed")
     hidden, weight, targets = arguments["hidden"], arguments["weight"], arguments["targets"]
-    if not hidden.is_cpu:
-        raise ValueError(f"linear_log_probs: runs only on the CPU, got hidden on {hidden.device}")
     if hidden.dtype not in FLOATS:
         raise ValueError(f"linear_log_probs: hidden must be float32, float16 or bfloat16, got {hidden.dtype}")
     if weight.dim() != 2 or hidden.shape != (*targets.shape, weight.shape[1]):
@@ -88,7 +95,8 @@ def _backward(transform: str | None, **arguments: Any) -> tuple[Tensor | None, .
     if arguments["hidden"].is_meta:
         return tuple(_head_backward.fake(_backward_layouts, arguments | {"transform": transform}))
     if (function := _transform_named(transform)) is not None:
-        function.check_unchanged()
+        for name in ("grad_out_log_probs", "grad_out_entropy"):
+            arguments[name] = function.checked(arguments[name])
     return head_passes.backward(arguments, function)
 
 

@@ -9,7 +9,7 @@ Both take the arguments of the op, by name.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,15 +17,36 @@ from torch import Tensor
 
 from moesaic._ops import groups, vocab, vocab_stages
 from moesaic._ops.gemm import PLAIN_WEIGHT, linear_backward_op, linear_op
+from moesaic._ops.op import native_op
 
 Transform = Callable[[Tensor], Tensor]
 
-_CHUNK_LOGITS = 1 << 24
-# Fixed, so that the order in which a token's gradient is summed does not depend on the batch.
-_SLICE_COLUMNS = 4096
-_THRESHOLD_WORD, _TIES_KEPT_WORD = 6, 7  # of struct Saved
+_TILE_TOKENS = 128
 _FLOAT32 = linear_op.choices["out_dtype"][torch.float32]
 _LOWEST = vocab.log_probs_op.choices["ties"]["lowest"]
+
+_slice_backward = native_op("log_probs_slice_backward", None)
+
+
+class _Limits(NamedTuple):
+    chunk_logits: int
+    # It must not depend on the batch, since it sets the order in which a token's gradient is summed.
+    slice_columns: int
+
+
+def _limits(arguments: dict[str, Any], transform: Transform | None) -> _Limits:
+    """A GPU needs large products. It gets 448 MiB for a chunk, and 48 KiB a token for a slice."""
+    hidden = arguments["hidden"]
+    if not hidden.is_cuda:
+        return _Limits(1 << 24, 4096)
+    is_wide = arguments["out_dtype"] == _FLOAT32 or _operand_dtype(arguments) == torch.float32
+    # A transform makes copies of the logits, and a slice has their gradient beside them.
+    logit_bytes = (4 if is_wide else 2) * (1 if transform is None else 3)
+    return _Limits((448 << 20) // logit_bytes, (48 << 10) // (2 * logit_bytes))
+
+
+def _operand_dtype(arguments: dict[str, Any]) -> torch.dtype:
+    return torch.promote_types(arguments["hidden"].dtype, arguments["weight"].dtype)
 
 
 def forward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Tensor | None, ...]:
@@ -35,7 +56,8 @@ def forward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Ten
     columns = (
         (arguments["vocab_size"] or 0) // arguments["ranks"] if arguments["vocab_start"] is not None else 0
     )
-    step = max(_CHUNK_LOGITS // max(columns or len(weight), 1), 1)
+    step = max(_limits(arguments, transform).chunk_logits // max(columns or len(weight), 1), 1)
+    step -= step % _TILE_TOKENS if step > _TILE_TOKENS else 0
 
     def score(first: int) -> vocab_stages.Results:
         chunk = dict(arguments)
@@ -91,53 +113,59 @@ def backward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Te
     )
     grad_weight = weight.new_empty(weight.shape) if arguments["with_grad_weight"] else None
     grad_bias = weight.new_empty(len(weight), dtype=torch.float32) if arguments["with_grad_bias"] else None
-    slices = _Slices(arguments)
+    slices = _Slices(arguments, transform)
     # Ignored tokens and rows past the vocabulary have a gradient of zero, which a NaN in them would survive.
     hidden = hidden.masked_fill((arguments["targets"] == arguments["ignore_index"])[..., None], 0)
-    for columns in slices.in_order_of_preference():
-        own_bias = None if bias is None else bias[columns]
+
+    def add_slice(columns: slice) -> None:
         rows = slices.without_padding(weight, columns)
-        logits = _linear(hidden, rows, own_bias, arguments["out_dtype"])
-        grad = (
-            slices.gradient(logits, columns)
-            if transform is None
-            else slices.through(transform, logits, columns)
-        )
+        own_bias = None if bias is None else bias[columns]
+        grad = slices.gradient(_linear(hidden, rows, own_bias, arguments["out_dtype"]), columns)
+        if grad.is_cuda:  # In fp32 it would keep the products of 16-bit operands off the tensor cores.
+            grad = grad.to(_operand_dtype(arguments))
         if grad_hidden is not None:
-            grad_hidden += _linear(grad, rows.T, None, _FLOAT32)
-        wanted = {"with_grad_x": False, "grad_out_y": grad, "x": hidden, "weight": rows}
-        for whole, part in zip(
-            (grad_weight, grad_bias),
-            linear_backward_op.run_with(arguments | wanted | PLAIN_WEIGHT)[1:],
-            strict=True,
-        ):
-            if whole is not None:
-                whole[columns] = part
+            grad_hidden.add_(_linear(grad, rows.T, None, _FLOAT32))
+        own_grads = (None if whole is None else whole[columns] for whole in (grad_weight, grad_bias))
+        _sum_over_tokens(grad, hidden, rows, *own_grads)
+
+    for columns in slices.in_order_of_preference():
+        add_slice(columns)
     if grad_hidden is not None and arguments["group"]:
         dist.all_reduce(grad_hidden, group=groups.resolve(arguments["group"]))
     return grad_hidden, grad_weight, grad_bias
 
 
+def _sum_over_tokens(
+    grad: Tensor, hidden: Tensor, rows: Tensor, grad_rows: Tensor | None, grad_bias: Tensor | None
+) -> None:
+    """Writes the gradients of some rows of the weight and of their bias, from that of their logits."""
+    if grad_rows is not None and grad.is_cuda and hidden.dtype == rows.dtype != torch.float32:
+        # cuBLAS writes in place, and a sum over tokens has no bits to keep from one batch to another.
+        torch.mm(grad.reshape(-1, len(rows)).T, torch.atleast_2d(hidden).flatten(0, -2), out=grad_rows)
+        grad_rows = None
+    if grad_rows is None and grad_bias is None:
+        return
+    wanted = {"with_grad_weight": grad_rows is not None, "with_grad_bias": grad_bias is not None}
+    given = {"with_grad_x": False, "grad_out_y": grad, "x": hidden, "weight": rows}
+    parts = linear_backward_op.run_with(given | wanted | PLAIN_WEIGHT)[1:]
+    for to, part in zip((grad_rows, grad_bias), parts, strict=True):
+        if to is not None:
+            to.copy_(part)
+
+
 class _Slices:
     """The gradient of this rank's logits, slice by slice."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], transform: Transform | None) -> None:
         self.width, given_start = len(arguments["weight"]), arguments["vocab_start"]
         self.start = arguments["rank"] * self.width if given_start is None else given_start
         self.size = arguments["vocab_size"] or arguments["ranks"] * self.width
-        self.saved = arguments["out_saved"].clone()
-        self.arguments = arguments | {"out_saved": self.saved, "vocab_size": self.size}
-        per_token = arguments["top_k_tensor"], arguments["top_p_tensor"], arguments["temperature_tensor"]
-        self.may_split_ties = (
-            arguments["top_k"] > 0
-            or arguments["top_p"] < 1
-            or arguments["temperature"] == 0
-            or any(each is not None for each in per_token)
-        )
+        self.arguments = arguments | {"vocab_size": self.size}
+        self.transform, self.step = transform, _limits(arguments, transform).slice_columns
 
     def in_order_of_preference(self) -> list[slice]:
         """Where only some of a token's logits on its threshold are kept, the earlier slices take them."""
-        slices = [slice(first, first + _SLICE_COLUMNS) for first in range(0, self.width, _SLICE_COLUMNS)]
+        slices = [slice(first, first + self.step) for first in range(0, self.width, self.step)]
         return slices if self.arguments["ties"] == _LOWEST else slices[::-1]
 
     def without_padding(self, weight: Tensor, columns: slice) -> Tensor:
@@ -145,19 +173,17 @@ class _Slices:
         return rows if real >= len(rows) else torch.cat([rows[:real], torch.zeros_like(rows[real:])])
 
     def gradient(self, logits: Tensor, columns: slice) -> Tensor:
-        start = self.start + columns.start
-        grad: Tensor = vocab.backward_op.run_with(self.arguments | {"logits": logits, "vocab_start": start})
-        if self.may_split_ties:
-            threshold = self.saved[..., _THRESHOLD_WORD, None].view(torch.float32).to(logits.dtype)
-            ties = (logits[..., : max(self.size - start, 0)] == threshold).sum(-1, dtype=torch.int16)
-            left = self.saved[..., _TIES_KEPT_WORD]
-            left -= left.clamp(min=0).minimum(ties)  # -1, which keeps them all, stays
-        return grad
-
-    def through(self, transform: Transform, logits: Tensor, columns: slice) -> Tensor:
+        if self.transform is None:
+            return self._gradient_of_scored(logits, columns)
         # An op runs below autograd, and leaving inference mode is what turns all of it on again.
         with torch.inference_mode(False), torch.enable_grad():
             leaf = logits.detach().requires_grad_()
-            transformed = transform(leaf.clone())  # it may work in place
-        grad = self.gradient(transformed.detach(), columns)
+            transformed = self.transform(leaf.clone())  # it may work in place
+        grad = self._gradient_of_scored(transformed.detach(), columns)
         return torch.autograd.grad(transformed, leaf, grad)[0]
+
+    def _gradient_of_scored(self, logits: Tensor, columns: slice) -> Tensor:
+        own = {"logits": logits, "vocab_start": self.start + columns.start}
+        results: tuple[Tensor, Tensor] = _slice_backward.run_with(self.arguments | own)
+        grad, self.arguments["out_saved"] = results
+        return grad

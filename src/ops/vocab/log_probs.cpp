@@ -3,6 +3,7 @@
 #include "ops/vocab/arguments.h"
 #include "ops/vocab/fingerprint.h"
 #include "ops/vocab/selection.h"
+#include "ops/vocab/slice_backward.h"
 
 namespace moesaic {
 namespace {
@@ -127,10 +128,10 @@ Collective log_probs_stage(const Context& context, const View& logits, const Vie
   return Collective::None;
 }
 
-void log_probs_backward(const Context& context, const std::optional<View>& grad_log_probs,
-                        const std::optional<View>& grad_entropy, const View& logits, const View& targets,
-                        const LogProbsOptions& options, const Shard& shard, const View& saved,
-                        const Output& grad_logits) {
+void log_probs_slice_backward(const Context& context, const std::optional<View>& grad_log_probs,
+                              const std::optional<View>& grad_entropy, const View& logits,
+                              const View& targets, const LogProbsOptions& options, const Shard& shard,
+                              const View& saved, const Output& grad_logits, const Output& next_saved) {
   Call call(context, "log_probs_backward");
   const auto gradient = [&](const std::optional<View>& grad, const char* name) {
     if (!grad) return Values{};
@@ -139,11 +140,22 @@ void log_probs_backward(const Context& context, const std::optional<View>& grad_
   };
   const Vocabulary vocabulary = vocabulary_of(call, logits, &targets, options, shard);
   call.check(saved, "saved", DType::Int32, targets.shape.followed_by({kLogProbsSavedWords}));
-  const LogProbsBackwardProblem problem{vocabulary, gradient(grad_log_probs, "grad_log_probs"),
-                                        gradient(grad_entropy, "grad_entropy"),
-                                        static_cast<const Saved*>(call.dense(saved)),
-                                        call.output(grad_logits, "grad_logits", logits.dtype, logits.shape)};
-  if (vocabulary.width > 0) call.run(problem);
+  const LogProbsBackwardProblem problem{
+      vocabulary,
+      gradient(grad_log_probs, "grad_log_probs"),
+      gradient(grad_entropy, "grad_entropy"),
+      static_cast<const Saved*>(call.dense(saved)),
+      call.output(grad_logits, "grad_logits", logits.dtype, logits.shape),
+      call.optional_output<Saved>(next_saved, "next_saved", DType::Int32, saved.shape)};
+  if (vocabulary.width > 0 || next_saved) call.run(problem);
+}
+
+void log_probs_backward(const Context& context, const std::optional<View>& grad_log_probs,
+                        const std::optional<View>& grad_entropy, const View& logits, const View& targets,
+                        const LogProbsOptions& options, const Shard& shard, const View& saved,
+                        const Output& grad_logits) {
+  log_probs_slice_backward(context, grad_log_probs, grad_entropy, logits, targets, options, shard, saved,
+                           grad_logits, {});
 }
 
 }  // namespace moesaic

@@ -142,6 +142,7 @@ struct LogProbsBackwardProblem {
   Values grad_entropy;
   const Saved* saved;
   void* grad_logits;
+  Saved* next_saved;  // or null; see log_probs_slice_backward
 
   template <Backend>
   void run(const Context& context) const;

@@ -1,7 +1,7 @@
 """The sampler, and log-probabilities from the head's weight."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -100,8 +100,12 @@ def _head_unfused(
 
 
 def cuda_cases() -> Iterator[Case]:
-    """These operations run only on the CPU."""
-    yield from ()
+    for tokens in (1, 64, 1024):
+        yield Case(Sample(tokens, top_p=0.95), quick=tokens == 64, also_eager=tokens == 1)
+        yield Case(Sample(tokens, top_k=50, top_p=0.95))
+    yield Case(Sample(64))
+    plain = Head(1024, hidden=2048)
+    yield from map(Case, (plain, Backward(plain, with_forward=True), replace(plain, top_p=0.95)))
 
 
 def cpu_cases() -> Iterator[Case]:

@@ -12,6 +12,7 @@ template <class T>
 void backward_row(const LogProbsBackwardProblem& problem, int64_t token) {
   const Vocabulary& vocabulary = problem.vocabulary;
   const Saved saved = problem.saved[token];
+  if (problem.next_saved != nullptr) problem.next_saved[token] = saved;
   const T* row = vocabulary.logits.at<T>(token);
   T* grads = static_cast<T*>(problem.grad_logits) + token * vocabulary.width;
   const int columns = saved.outcome == Outcome::Ignored ? 0 : vocabulary.columns;
@@ -36,6 +37,7 @@ void backward_row(const LogProbsBackwardProblem& problem, int64_t token) {
     if (to_float(row[column]) != saved.threshold) continue;
     keep(column, 0);
     --left;
+    if (problem.next_saved != nullptr) problem.next_saved[token].ties_kept = left;
   }
   for (int64_t i = 0; i < vocabulary.kept_count; ++i) {
     const int64_t id = vocabulary.kept_id(token, i);

@@ -24,7 +24,8 @@ class RowBackward {
         saved_(saved),
         gradient_(problem, token, saved),
         row_(vocabulary_.logits.at<T>(token), vocabulary_.columns),
-        grads_(grads) {}
+        grads_(grads),
+        next_saved_(problem.next_saved) {}
 
   __device__ __forceinline__ void run(uint32_t* marks) {
     const bool split = saved_.ties_kept > 0;
@@ -89,6 +90,8 @@ class RowBackward {
     int own = 0;
     for_each_tie(marks, [&](int) { ++own; });
     auto [place, total] = block_exclusive_sum(own);
+    if (next_saved_ != nullptr && threadIdx.x == 0)
+      next_saved_[token_].ties_kept = max(saved_.ties_kept - total, 0);
     const int first_kept = vocabulary_.prefers_high_ids() ? total - saved_.ties_kept : 0;
     if (place + own <= first_kept || place >= first_kept + saved_.ties_kept) return;
     const T grad = from_float<T>(gradient_.at(saved_.threshold, true));
@@ -110,6 +113,7 @@ class RowBackward {
   RowGradient gradient_;
   RowStream<T> row_;
   T* grads_;
+  Saved* next_saved_;
 };
 
 template <class T>
@@ -127,6 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   pdl_trigger_and_wait();
   const Vocabulary& vocabulary = problem.vocabulary;
   const Saved saved = problem.saved[blockIdx.x];
+  if (problem.next_saved != nullptr && threadIdx.x == 0) problem.next_saved[blockIdx.x] = saved;
   T* grads = static_cast<T*>(problem.grad_logits) + blockIdx.x * vocabulary.width;
   for (int64_t column = vocabulary.columns + threadIdx.x; column < vocabulary.width; column += blockDim.x)
     grads[column] = T{};
