@@ -74,7 +74,8 @@ void plan_dispatch(const Context& context, const View& ids, int64_t num_experts,
   const int64_t picks = ids.shape.product();
   const int64_t rows = dispatch_rows(picks, num_experts, align);
   call.check_values(ids, "ids", -1, num_experts - 1);
-  const SortPlan split = call.on_cuda() ? plan_sort(picks, num_experts) : SortPlan{};
+  const SortPlan split =
+      call.on_cuda() ? plan_sort(picks, num_experts, gpu::device_info(call.context())) : SortPlan{};
   const DType dtype = ids.dtype == DType::Int32 ? DType::Int32 : DType::Int64;
   call.run(SortProblem{call.dense(ids, dtype), dtype, picks, static_cast<int>(num_experts), align, rows,
                        split, call.scratch<int32_t>(split.counters(num_experts)),

@@ -1,5 +1,7 @@
 #include "ops/routing/plan.h"
 
+#include <cmath>
+
 #include "ops/routing/route_problem.h"
 
 namespace moesaic {
@@ -31,17 +33,19 @@ RoutePlan plan_route(const RouteProblem& problem) {
   return plan;
 }
 
-SortPlan plan_sort(int64_t picks, int64_t experts) {
-  // Every block adds up the counts of all chunks, so wide rows of them get fewer chunks.
-  constexpr int64_t kMaxCounters = 1 << 17;
+SortPlan plan_sort(int64_t picks, int64_t experts, const gpu::DeviceInfo& device) {
   constexpr int64_t kMaxChunks = 128;
-  // A block has a byte of shared memory for each warp and expert.
-  const int warps =
-      picks > SortPlan::kFewWarps * 32 && experts <= 1024 ? SortPlan::kManyWarps : SortPlan::kFewWarps;
+  constexpr int64_t kStaticSharedBytes = 1024;
+  constexpr int64_t kCountersPerPick = 32;  // that a block adds up in the time it takes to place one
+  const bool many_fit =
+      SortPlan::shared_bytes(SortPlan::kManyWarps, experts) + kStaticSharedBytes <= device.shared_bytes;
+  const int warps = picks > SortPlan::kFewWarps * 32 && many_fit ? SortPlan::kManyWarps : SortPlan::kFewWarps;
   const int64_t round = int64_t{warps} * 32;
+  // Every block adds up the counters of all chunks. With this many, that takes as long as placing its picks.
+  const auto balanced = static_cast<int64_t>(std::sqrt(kCountersPerPick * picks / experts)) + 1;
   // Up to two rounds of one block take less time than a second launch.
   const int64_t chunks =
-      picks <= 2 * round ? 1 : smaller(ceil_div(picks, round), smaller(kMaxChunks, kMaxCounters / experts));
+      picks <= 2 * round ? 1 : smaller(ceil_div(picks, round), smaller(kMaxChunks, balanced));
   const int64_t chunk_size = larger(round_up(ceil_div(picks, chunks), round), round);
   return {warps, larger<int64_t>(ceil_div(picks, chunk_size), 1), chunk_size};
 }

@@ -1,6 +1,7 @@
 // Which routing kernels run on a GPU, and on what grid.
 #pragma once
 
+#include "cuda/runtime/device.h"
 #include "shared/lane_layout.h"
 
 namespace moesaic {
@@ -37,9 +38,11 @@ struct SortPlan {
   int64_t chunk_size;
 
   int64_t counters(int64_t experts) const { return chunks > 1 ? chunks * experts : 0; }
+  // For each expert, a block has a byte for each warp and two counts.
+  static constexpr int64_t shared_bytes(int warps, int64_t experts) { return experts * (warps + 8); }
 };
 
-SortPlan plan_sort(int64_t picks, int64_t experts);
+SortPlan plan_sort(int64_t picks, int64_t experts, const gpu::DeviceInfo& device);
 
 // The warps that look for unused rows and fill them. There may be many such rows and few tokens.
 inline int64_t plan_fill_warps(int64_t rows) { return smaller<int64_t>(rows, 4096); }

@@ -8,6 +8,7 @@
 // All warps have the same role. SortMemory gives the layout of shared memory.
 #include "cuda/reduce.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/spread.cuh"
 #include "ops/routing/dispatch_problem.h"
 
 namespace moesaic {
@@ -22,8 +23,6 @@ struct SortMemory {
   uint2* of_warps;    // [experts, kWords]: a byte for each warp, with its picks of that expert in this round
   int32_t* totals;    // [experts]
   int32_t* next_row;  // [experts]: first the picks in earlier chunks, then the row of the next pick
-
-  static size_t bytes(int experts) { return experts * (kWarps + 2 * sizeof(int32_t)); }
 
   __device__ explicit SortMemory(int experts) {
     extern __shared__ uint2 memory[];
@@ -100,12 +99,14 @@ __device__ void add_up_chunks(const SortProblem& problem, int32_t* totals, int32
     for (int first = i / problem.experts; first < gridDim.x; first += kBatch * parts) {
       int32_t counts[kBatch];
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j)
-        counts[j] =
-            __ldcg(problem.chunk_counts + min(first + j * parts, gridDim.x - 1) * problem.experts + e);
+      for (int j = 0; j < kBatch; ++j) {
+        // Repeating the last chunk instead would queue all blocks' loads at a few lines of L2.
+        const int chunk = first + j * parts;
+        counts[j] = chunk < gridDim.x ? __ldcg(problem.chunk_counts + chunk * problem.experts + e) : 0;
+      }
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
-        total += first + j * parts < gridDim.x ? counts[j] : 0;
+        total += counts[j];
         earlier += first + j * parts < blockIdx.x ? counts[j] : 0;
       }
     }
@@ -198,10 +199,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) place_kernel(const __grid_const
 
 template <int kWarps>
 void place(const Context& context, const SortProblem& problem) {
-  size_t bytes = SortMemory<kWarps>::bytes(problem.experts);
-  // Started early, blocks would double up on the multiprocessors that come free first. Over half of the
-  // shared memory keeps them apart.
-  if (problem.plan.chunks > 1) bytes = larger<size_t>(bytes, device_info(context).shared_bytes / 2 + 1024);
+  size_t bytes = SortPlan::shared_bytes(kWarps, problem.experts);
+  if (problem.plan.chunks > 1) bytes = larger(bytes, shared_bytes_to_run_alone(context));
   launch(context, place_kernel<kWarps>, {problem.plan.chunks, kWarps * kWarp, bytes}, problem);
 }
 
