@@ -132,7 +132,7 @@ class Layers {
     };
     int64_t longest = 0;
     for (const Layer& layer : layers_) longest = larger(longest, length(layer));
-    inputs_.plan = plan_loss(rows_, longest, inputs_.sums_width());
+    inputs_.plan = plan_loss(rows_, longest, inputs_.experts, inputs_.sums_width());
     for (Layer& layer : layers_) {
       const int64_t per_sequence = inputs_.plan.chunks_in(length(layer));
       layer.chunks = inputs_.sequences * per_sequence;

@@ -19,7 +19,7 @@ struct LossPlan {
 };
 
 // For `rows` in all layers together.
-LossPlan plan_loss(int64_t rows, int64_t longest_sequence, int sums_width);
+LossPlan plan_loss(int64_t rows, int64_t longest_sequence, int experts, int sums_width);
 
 // How a GPU adds up the terms of the loss.
 struct FinishPlan {
