@@ -8,12 +8,16 @@
 // All warps have the same role. Each sends its maximum to every block of the cluster, and its sums to the
 // first, whose first warp finishes the token. Dynamic shared memory holds the logits, and a thread reads only
 // what it copied there itself.
+//
+// From Hopper on, each block prefetches a later one's logits to L2, so that memory stays busy while it sums.
+// With few rows it prefetches its own, while the kernel before ends.
 #include "ops/vocab/cuda/unfiltered.h"
 
 #include <cuda_pipeline_primitives.h>
 
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/spread.cuh"
 #include "ops/vocab/cuda/mass_accumulator.cuh"
 #include "ops/vocab/cuda/row_stream.cuh"
 #include "ops/vocab/selection.h"
@@ -35,18 +39,18 @@ class ResidentLogits {
     const Vector128* first = reinterpret_cast<const Vector128*>(row.row + row.head) + part * share;
 #pragma unroll
     for (int j = 0; j < kRegisterVectors; ++j) {
-      if (index(j) < vectors_) registers_[j] = Vector128::load(reinterpret_cast<const T*>(first + index(j)));
+      if (index(j) < vectors_) registers_[j] = row.vector(part * share + index(j));
     }
     for (int i = index(kRegisterVectors); i < vectors_; i += blockDim.x)
       __pipeline_memcpy_async(shared(i), first + i, sizeof(uint4));
     __pipeline_commit();
-    if (part == 0) row.for_each_leftover([&](int column) { leftover_ = to_float(row.row[column]); });
+    if (part == 0) row.for_each_leftover([&](int column) { leftover_ = row.row[column]; });
   }
 
   // Waits for the loads. Returns NaN if there is one.
   __device__ __forceinline__ float largest() const {
     __pipeline_wait_prior(0);
-    float top = leftover_;
+    float top = to_float(leftover_);
     for_each_vector(
         [&](const Vector128& vector) { top = MaxKeepingNaN{}(top, RowStream<T>::largest_in(vector)); });
     return top;
@@ -68,7 +72,7 @@ class ResidentLogits {
 #pragma unroll
       for (int i = 0; i < RowStream<T>::kWidth; ++i) add(vector[i]);
     });
-    add(leftover_);
+    add(to_float(leftover_));
     return {mass.total(), entropy_sum.total()};
   }
 
@@ -94,7 +98,7 @@ class ResidentLogits {
 
   int vectors_;  // in the block's part
   Vector128 registers_[kRegisterVectors];
-  float leftover_ = -kInfinity;
+  T leftover_ = from_float<T>(-kInfinity);  // widening it at once would hold up the loads after it
 };
 
 // Gathers kWords words from each warp of a cluster, in shared memory.
@@ -135,9 +139,23 @@ class WarpGather {
 // What the host works out once, in place of every warp.
 struct RowSplit {
   int parts;
-  int share;   // vectors to a part
-  float rate;  // see Tempering
+  int share;       // vectors to a part
+  float rate;      // see Tempering
+  bool few_rows;   // whether each block has a multiprocessor to itself
+  int rows_ahead;  // of the row that a block prefetches, or 0 for none
 };
+
+// One thread calls it.
+template <class T>
+__device__ __forceinline__ void prefetch_part(const Vocabulary& vocabulary, int64_t token, int part,
+                                              int share) {
+#if __CUDA_ARCH__ >= 900
+  const RowStream<T> row(vocabulary.logits.at<T>(token), vocabulary.columns);
+  const int vectors = min(share, row.vectors - part * share);
+  const uint4* first = reinterpret_cast<const uint4*>(row.row + row.head) + part * share;
+  if (vectors > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(16 * vectors));
+#endif
+}
 
 template <class T, bool kWithEntropy>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -157,12 +175,18 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (leads) totals.prepare(parts);
     cluster_arrive_relaxed();
   }
+  const bool prefetches = threadIdx.x == blockDim.x - 1;
+  if (prefetches && split.few_rows) prefetch_part<T>(vocabulary, token, part, split.share);
   pdl_trigger_and_wait();
 
   const int64_t target = load_index(target_address, vocabulary.targets.dtype, 0);
   const RowStream<T> row(first_logit, target == problem.ignore_index ? 0 : vocabulary.columns);
   const ResidentLogits<T> logits(row, part, split.share);
   const T target_logit = leads && target >= 0 && target < row.columns ? row.row[target] : T{};
+  const int64_t later = token + split.rows_ahead;
+  if (prefetches && later > token && later < vocabulary.tokens &&
+      vocabulary.targets.index(later) != problem.ignore_index)
+    prefetch_part<T>(vocabulary, later, part, split.share);
   if (parts > 1) cluster_wait();
 
   tops.send({reduce_lanes(key_keeping_nan(logits.largest()), Max{})}, part, parts, parts);
@@ -185,13 +209,26 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (leads) selection.finish(problem, token, 0);
 }
 
+RowSplit split_of(const LogProbsProblem& problem, const LogProbsPlan& plan, const DeviceInfo& device) {
+  // Further ahead, rows leave L2 before their turn. Less than a block for each multiprocessor comes too late.
+  constexpr int kVectorsAhead = (10 << 20) / sizeof(uint4);
+  const int blocks_ahead = kVectorsAhead / larger(plan.vectors, 1);
+  return {.parts = plan.cluster,
+          .share = plan.vectors,
+          .rate = Tempering::rate_of(problem.temperature.scalar),
+          // Clusters cannot be laid out on all multiprocessors.
+          .few_rows = problem.vocabulary.tokens * plan.cluster <= device.multiprocessors * 3 / 4,
+          .rows_ahead = blocks_ahead >= device.multiprocessors ? blocks_ahead / plan.cluster : 0};
+}
+
 }  // namespace
 
 void launch_unfiltered(const Context& context, const LogProbsProblem& problem, const LogProbsPlan& plan) {
   const Vocabulary& vocabulary = problem.vocabulary;
-  const Launch shape{vocabulary.tokens * plan.cluster, plan.threads, plan.shared_vectors() * sizeof(uint4),
-                     plan.cluster};
-  const RowSplit split{plan.cluster, plan.vectors, Tempering::rate_of(problem.temperature.scalar)};
+  const RowSplit split = split_of(problem, plan, device_info(context));
+  const size_t bytes =
+      larger(plan.shared_vectors() * sizeof(uint4), split.few_rows ? shared_bytes_to_run_alone(context) : 0);
+  const Launch shape{vocabulary.tokens * plan.cluster, plan.threads, bytes, plan.cluster};
   with_float_type_and_flag(vocabulary.format.dtype, problem.with_entropy, [&](auto type, auto with_spread) {
     launch(context, unfiltered_kernel<decltype(type), with_spread()>, shape, problem, split);
   });
