@@ -126,7 +126,9 @@ template <class Ops>
 __global__ void __launch_bounds__((max_collapse_warps(Ops::kStreams) + 1) * kWarp)
     collapse_kernel(const __grid_constant__ MhcPreProblem problem) {
   __shared__ typename Collapse<Ops>::Memory memory;
-  pdl_trigger_and_wait();
+  // In this order, the next call's projection does not start until this call's has left its multiprocessors.
+  pdl_wait();
+  pdl_trigger();
   Collapse<Ops>(problem, memory).run();
 }
 

@@ -3,6 +3,7 @@
 //
 // All 8 warps have the role that projector.cuh describes, and each fetches its own token with cp.async.
 // Shared memory holds kStages tiles and the warps' sums.
+#include "cuda/runtime/spread.cuh"
 #include "ops/mhc/cuda/projector.cuh"
 
 namespace moesaic::gpu {
@@ -15,21 +16,6 @@ struct Memory {
   TokenBuffer<T, kMixes> stages[kStages][kTile];
   WarpSums sums;
 };
-
-// For few tokens, fetching the weights is the longest step, and this part of it overlaps the kernel before.
-__device__ __forceinline__ void prefetch_weights(const MhcPreProblem& problem, int slice, int first_row,
-                                                 int rows) {
-  constexpr int kLinesPerStream = kSlice * sizeof(float) / 128;
-  const int column = slice * kSlice + lane_id() % kLinesPerStream * 32;
-  if (threadIdx.x < 2) prefetch_to_l2(threadIdx.x == 0 ? problem.gates.scale.data : problem.gates.base.data);
-  if (column >= problem.shape.hidden) return;
-  if (problem.gates.norm && threadIdx.x < kLinesPerStream)
-    prefetch_to_l2(address_of(problem.gates.norm.weight, column));
-  for (int row = first_row + threadIdx.x / kWarp; row < min(first_row + rows, problem.gates.rows);
-       row += kTile)
-    prefetch_to_l2(address_of(problem.gates.fn,
-                              (row * 4 + lane_id() / kLinesPerStream) * problem.shape.hidden + column));
-}
 
 // The rows of fn are cut into `parts`, of kRowTiles times 8 each. The first part writes the mixed streams.
 template <class T, bool kMixes, int kRowTiles>
@@ -50,6 +36,9 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
   first.each(memory.stages[0][warp], [](void*, const void* global, bool) { prefetch_to_l2(global); });
   if (work.group == 0) prefetch_weights(problem, work.slice, first_row_tile * 8, kRowTiles * 8);
   pdl_wait();
+  // The trigger hides the launch of the collapse. Long before the end, its blocks would crowd onto the
+  // multiprocessors that this grid leaves free.
+  if (work.tiles == 1) pdl_trigger();
 
   first.fetch(memory.stages[0][warp]);
   cp_async_commit();
@@ -59,8 +48,6 @@ __global__ void __launch_bounds__(kProjectorThreads, 1)
     const int64_t token = work.token(i, warp);
     cp_async_wait<kStages - 1>();
     projector.mix_own(memory.stages[i % kStages], token);
-    // This hides the launch of the collapse. Any earlier, its blocks would crowd onto the multiprocessors
-    // that this grid leaves free.
     if (i == work.tiles - 1) pdl_trigger();
     const float sum = projector.project(memory.stages[i % kStages], memory.sums);
     float* partials =
@@ -75,9 +62,9 @@ template <class T, bool kMixes>
 void launch_projection(const Context& context, const MhcPreProblem& problem) {
   const MhcForwardPlan& plan = problem.plan;
   const bool one_row_tile = plan.row_parts * 8 >= problem.gates.rows;
+  const size_t bytes = larger(sizeof(Memory<T, kMixes>), shared_bytes_to_run_alone(context));
   launch(context, one_row_tile ? projection_kernel<T, kMixes, 1> : projection_kernel<T, kMixes, 3>,
-         {plan.groups * plan.slices * plan.row_parts, kProjectorThreads, sizeof(Memory<T, kMixes>)}, problem,
-         plan.row_parts);
+         {plan.groups * plan.slices * plan.row_parts, kProjectorThreads, bytes}, problem, plan.row_parts);
 }
 
 }  // namespace
