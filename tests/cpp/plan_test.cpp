@@ -59,13 +59,33 @@ TEST(MhcPlan, CollapsesFitTheCardAndKeepTheOrderOfTheNorm) {
 }
 
 TEST(MhcPlan, BackwardFitsTheSharedMemoryAndCoversEveryToken) {
-  for (const int64_t tokens : {1, 63, 8191}) {
-    const MhcShape shape{DType::BFloat16, tokens, 4, 4096};
-    for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
-      const MhcBackwardPlan plan = plan_mhc_backward(shape, device);
-      EXPECT_EQ(plan.mma_16_bit, device.shared_bytes > kAda.shared_bytes);
-      EXPECT_GE(plan.chunks * plan.chunk_tokens, tokens);
-      EXPECT_LT((plan.chunks - 1) * plan.chunk_tokens, tokens);
+  for (const int64_t tokens : {1, 63, 6151, 8191, 126721}) {
+    for (int hidden = 8; hidden <= 32768; hidden += 120) {
+      for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
+        const MhcBackwardPlan plan = plan_mhc_backward({DType::BFloat16, tokens, 4, hidden}, device);
+        ASSERT_EQ(plan.mma_16_bit, device.shared_bytes > kAda.shared_bytes);
+        ASSERT_GE(plan.chunk_begin(plan.chunks), tokens) << hidden;
+        ASSERT_LT(plan.chunk_begin(plan.chunks - 1), tokens) << hidden;
+      }
+    }
+  }
+}
+
+TEST(MhcPlan, BackwardEndsWithShortChunks) {
+  const MhcBackwardPlan plan = plan_mhc_backward({DType::BFloat16, 8192, 4, 4096}, kHopper);
+  EXPECT_LE(plan.long_chunks * plan.spans, kHopper.multiprocessors);
+  EXPECT_GT(plan.chunks, plan.long_chunks);
+  EXPECT_LT(plan.short_chunk_tokens, plan.chunk_tokens);
+}
+
+TEST(SortPlan, FitsTheSharedMemoryAndCoversEveryPick) {
+  for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
+    for (const int64_t picks : {0, 1, 257, 2049, 131073, 1 << 30}) {
+      for (int experts = 1; experts <= kMaxExperts; ++experts) {
+        const SortPlan plan = plan_sort(picks, experts, device);
+        ASSERT_LT(SortPlan::shared_bytes(plan.warps, experts), device.shared_bytes);
+        ASSERT_GE(plan.chunks * plan.chunk_size, picks);
+      }
     }
   }
 }

@@ -187,6 +187,14 @@ def test_four_bf16_streams_at_every_token_count(device, tokens, operation, extra
     check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, BF16, device, extras))
 
 
+@gpu_only
+@both_16_bit_dtypes
+@pytest.mark.parametrize("operation", ["mhc_pre", "mhc_post_pre"])
+@pytest.mark.parametrize(("tokens", "hidden"), [(6151, 4096), (3601, 7160), (1031, 24576)])
+def test_gradients_in_long_and_short_chunks(device, narrow, operation, tokens, hidden):
+    check_with_gradients(operation, mhc_arguments(operation, tokens, 4, hidden, narrow, device, ()))
+
+
 @pytest.mark.parametrize("operation", ["mhc_pre", "mhc_post_pre"])
 @pytest.mark.parametrize("streams", [3, 4])
 @pytest.mark.parametrize(
@@ -327,7 +335,7 @@ def test_fused_gradients_equal_unfused(device, narrow, hidden):
 
 @gpu_only
 @every_form
-@pytest.mark.parametrize("hidden", [2056, 8192])
+@pytest.mark.parametrize("hidden", [520, 1024, 2056, 8192])
 def test_many_strided_tokens_have_the_bits_of_few_dense_ones(device, hidden, operation, extras):
     """Many tokens take the single pass: here a slice of each sequence, expanded, with NaN among them."""
     arguments = mhc_arguments(operation, 7 * 334, 4, hidden, BF16, device, extras)

@@ -1,6 +1,7 @@
 #include "ops/mhc/plan.h"
 
 #include <bit>
+#include <optional>
 
 namespace moesaic {
 namespace {
@@ -10,7 +11,7 @@ bool suits_single_pass(const MhcShape& shape, int slices, const gpu::DeviceInfo&
   // blocks.
   constexpr int64_t kMinBytes = 8 << 20;
   // In a smaller split-K group, each block must reduce more tokens of a tile than it can answer in time.
-  constexpr int kMinSlices = 8;
+  constexpr int kMinSlices = 3;
   // A lane of the reducer warp stands for a slice.
   constexpr int kMaxSlices = 32;
   return device.wgmma && shape.offset(shape.tokens, 0) * size_of(shape.dtype) > kMinBytes &&
@@ -31,7 +32,23 @@ int warps_for_row(int slices, int most) {
 MhcBackwardPlan with_chunks(MhcBackwardPlan plan, int64_t tokens, int64_t max_chunks, int64_t min_tokens) {
   plan.chunk_tokens =
       larger(round_up(ceil_div(tokens, larger<int64_t>(max_chunks, 1)), MhcBackwardPlan::kTile), min_tokens);
-  plan.chunks = ceil_div(tokens, plan.chunk_tokens);
+  plan.chunks = plan.long_chunks = ceil_div(tokens, plan.chunk_tokens);
+  return plan;
+}
+
+// Cuts each multiprocessor's share into three units. A wave of long chunks, of two units, comes first, and
+// short ones go to whichever multiprocessor is free. So if another kernel holds a few, the long chunks that
+// had to wait end a third late, where equal chunks would take twice the time.
+std::optional<MhcBackwardPlan> with_tapered_chunks(MhcBackwardPlan plan, int64_t tokens,
+                                                   int multiprocessors) {
+  constexpr int64_t kMinUnitTokens = 512;  // the second wave then costs about 2%
+  const int64_t room = 3 * int64_t{multiprocessors};
+  const int64_t units = room / plan.spans;
+  if (room % plan.spans > room / 10 || units == 0 || tokens < units * kMinUnitTokens) return {};
+  plan.short_chunk_tokens = round_up(ceil_div(tokens, units), MhcBackwardPlan::kTile);
+  plan.chunk_tokens = 2 * plan.short_chunk_tokens;
+  plan.long_chunks = multiprocessors / plan.spans;
+  plan.chunks = ceil_div(tokens, plan.short_chunk_tokens) - plan.long_chunks;
   return plan;
 }
 
@@ -93,6 +110,7 @@ MhcBackwardPlan plan_mhc_backward(const MhcShape& shape, const gpu::DeviceInfo& 
     const int64_t for_16_blocks_each = 16 * int64_t{device.multiprocessors} / (shape.streams * plan.spans);
     return with_chunks(plan, shape.tokens, smaller<int64_t>(for_16_blocks_each, 16), 256);
   }
+  if (const auto tapered = with_tapered_chunks(plan, shape.tokens, device.multiprocessors)) return *tapered;
   // A multiprocessor holds one block. If one wave would leave a fifth of them idle, four waves even that out.
   const int waves = device.multiprocessors % plan.spans < device.multiprocessors / 5 ? 1 : 4;
   return with_chunks(plan, shape.tokens, device.multiprocessors * waves / plan.spans, 64);

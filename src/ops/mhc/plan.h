@@ -81,7 +81,15 @@ struct MhcBackwardPlan {
   int gate_run;       // tokens whose gate terms the kernel adds into the first one's
   int64_t chunk_tokens;
   int64_t chunks;
-  int64_t spans;  // of the 16-bit kernel
+  // These three are for the 16-bit kernel. After the long chunks, of `chunk_tokens`, it may have short ones.
+  int64_t long_chunks;
+  int64_t short_chunk_tokens;
+  int64_t spans;
+
+  MOESAIC_HOST_DEVICE int64_t chunk_begin(int64_t chunk) const {
+    const int64_t long_ones = smaller(chunk, long_chunks);
+    return long_ones * chunk_tokens + (chunk - long_ones) * short_chunk_tokens;
+  }
 };
 
 MhcBackwardPlan plan_mhc_backward(const MhcShape& shape, const gpu::DeviceInfo& device);

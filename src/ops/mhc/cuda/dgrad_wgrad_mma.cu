@@ -95,8 +95,8 @@ struct Chunk {
     const int spans = (problem.shape.hidden + kSpan - 1) / kSpan;
     span = blockIdx.x % spans;
     index = blockIdx.x / spans;
-    begin = index * problem.plan.chunk_tokens;
-    end = min(begin + problem.plan.chunk_tokens, problem.shape.tokens);
+    begin = problem.plan.chunk_begin(index);
+    end = min(problem.plan.chunk_begin(index + 1), problem.shape.tokens);
   }
 };
 
@@ -306,13 +306,23 @@ class Products {
     write_dgrad(tile, values, SplitTerms::matrices(memory.split));
   }
 
+  // Lanes g and g ^ 1 have alternate columns. They trade two, so that each stores four adjacent ones.
   __device__ __forceinline__ void store_fn_gradient(const HalfScale (&scales)[kRows]) const {
-    float* first = problem_.fn_partial(chunk_.index, 2 * q_, stream_) + first_column();
+    const bool odd = g_ % 2 != 0;
+    float* first = problem_.fn_partial(chunk_.index, 2 * q_, stream_) + first_column() + (odd ? 3 : 0);
 #pragma unroll
-    for (int i = 0; i < 2 * 3 * 4; ++i) {
-      const int m = i / 12, k = i / 4 % 3, c = i % 4;
-      const float unscale = kScales<T> ? scales[8 * k + 2 * q_ + c % 2].inverse() : 1;
-      if (has_weights(k)) first[weight_offset(8 * k + c % 2, 2 * m + c / 2)] = grad_fn_[m][k][c] * unscale;
+    for (int i = 0; i < 3 * 2; ++i) {
+      const int k = i / 2, r = i % 2;
+      const float unscale = kScales<T> ? scales[8 * k + 2 * q_ + r].inverse() : 1;
+      Vector<float, 4> four;
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const float low = grad_fn_[0][k][2 * e + r] * unscale, high = grad_fn_[1][k][2 * e + r] * unscale;
+        const float traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
+        four.words[2 * e] = __float_as_uint(odd ? traded : low);
+        four.words[2 * e + 1] = __float_as_uint(odd ? high : traded);
+      }
+      if (has_weights(k)) four.store(first + weight_offset(8 * k + r, 0));
     }
   }
 
