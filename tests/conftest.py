@@ -1,5 +1,6 @@
 """Fixtures and markers of the whole suite. Every GPU test has `cuda` in its id, so `-k cuda` selects them."""
 
+import contextlib
 import fcntl
 import os
 
@@ -69,6 +70,13 @@ def device(request):
         replace_worker_after_device_fault()
         if torch.cuda.memory_reserved() > CACHED_BYTES:
             torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def on_device(device):
+    """For tests that make their models and inputs without naming a device."""
+    with torch.device(device) if device == "cuda" else contextlib.nullcontext():
+        yield
 
 
 def replace_worker_after_device_fault():

@@ -2,6 +2,7 @@
 
 #include "moesaic/gemm.h"
 #include "moesaic/norm.h"
+#include "ops/lora/lora.h"
 #include "torch/declare.h"
 
 namespace moesaic::torch {
@@ -68,6 +69,7 @@ void declare_experts(Library& library) {
       .declare<"experts_backward", experts_backward>("grad_out_y", "x", "ids", "weights", kFields,
                                                      "out_saved", "grad_")
       .optional({"grad_x", "grad_weights", "grad_gate_up", "grad_down"});
+  library.declare<"add_low_rank", add_low_rank>("base", "thin", "factor", "offsets", "scale", "out_y");
   library.declare<"rms_norm", rms_norm>("x", "weight", kFields, "out_y");
   library
       .declare<"rms_norm_backward", rms_norm_backward>("grad_out_y", "x", "weight", kFields, "grad_x",

@@ -1,5 +1,8 @@
 """Tiny models of exact mode's architectures. Their sizes are odd, so that no row fills whole vectors."""
 
+import itertools
+
+import pytest
 import torch
 import transformers
 from tiny_models import VOCABULARY
@@ -35,6 +38,9 @@ ARCHITECTURES = {
     "qwen3": {"head_dim": 14},
     "qwen3_moe": ROUTED | {"num_experts": 7, "norm_topk_prob": True},
 }
+# CUDA has no exact attention in fp32.
+PRECISIONS = [("cpu", "float32"), *itertools.product(("cpu", "cuda"), ("bfloat16", "autocast"))]
+every_precision = pytest.mark.parametrize(("device", "precision"), PRECISIONS, indirect=["device"])
 
 
 def build(architecture, dtype=torch.float32, **changes):
@@ -46,8 +52,10 @@ def build(architecture, dtype=torch.float32, **changes):
     return model
 
 
-def exact(architecture, dtype=torch.float32, **changes):
-    model = build(architecture, dtype, **changes)
+def exact(architecture, dtype=None, **changes):
+    """By default in the widest dtype that exact mode takes on the default device."""
+    widest = torch.bfloat16 if torch.get_default_device().type == "cuda" else torch.float32
+    model = build(architecture, dtype or widest, **changes)
     moesaic.patch(model, "exact")
     return model
 

@@ -28,7 +28,7 @@ class _ForcedTopK(TorchFunctionMode):
             self.in_router and func in (torch.topk, torch.Tensor.topk) and args[0].shape[-1] >= self.experts
         ):
             return result
-        order = torch.rand(args[0].shape, generator=self.generator).argsort().to(args[0].device)
+        order = torch.rand(args[0].shape, generator=self.generator, device="cpu").argsort().to(args[0].device)
         ids = self.ids[-1] = order[..., : result.indices.shape[-1]].contiguous()
         return torch.return_types.topk((args[0].gather(-1, ids), ids))
 

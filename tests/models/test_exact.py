@@ -8,18 +8,27 @@ import peft
 import pytest
 import torch
 import transformers
-from exact_models import ARCHITECTURES, build, exact, prompts
+from exact_models import ARCHITECTURES, build, every_precision, exact, prompts
 from support.calls import cpu_only
 from support.compare import assert_same_bits
-from tiny_models import VOCABULARY, assert_same_outputs, batch, counts, gradients, with_lora
+from tiny_models import (
+    VOCABULARY,
+    assert_same_outputs,
+    batch,
+    counting,
+    counts,
+    gradients,
+    kernels_of,
+    modeling_file,
+    with_lora,
+)
 from torch.nn import functional
 
 import moesaic
 
 pytestmark = [
     pytest.mark.slow,
-    cpu_only,
-    pytest.mark.usefixtures("device"),
+    pytest.mark.usefixtures("on_device"),
     pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"),  # The oldest release has no other.
 ]
 
@@ -39,7 +48,7 @@ def other_ways(model, tokens):
     length, others = len(tokens), torch.randint(VOCABULARY, (3, len(tokens) + 11))
     chunks = [3, 1, 1, length - 9, 1, 1, 2]
     yield "dynamic cache", decoded(model, tokens, transformers.DynamicCache(), chunks)
-    if not torch.is_autocast_enabled("cpu"):  # transformers' static cache fails under autocast.
+    if not torch.is_autocast_enabled(tokens.device.type):  # transformers' static cache fails under autocast.
         yield (
             "static cache",
             decoded(model, tokens, transformers.StaticCache(model.config, length + 5), chunks),
@@ -67,10 +76,10 @@ def assert_exact(model):
 
 
 @every_architecture
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
-def test_same_bits(architecture, precision):
+@every_precision
+def test_same_bits(architecture, device, precision):
     model = exact(architecture, torch.bfloat16 if precision == "bfloat16" else torch.float32)
-    with torch.autocast("cpu", enabled=precision == "autocast"):
+    with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
         assert_exact(model)
 
 
@@ -92,6 +101,7 @@ def test_same_bits_in_fp16_and_with_lora_from_before():
     assert_exact(model)
 
 
+@cpu_only
 @every_architecture
 def test_matches_the_unpatched_model(architecture):
     """In fp32, where no router's choice is near enough to a tie to change."""
@@ -107,6 +117,28 @@ def test_matches_the_unpatched_model(architecture):
     torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-3, atol=1e-5)
 
 
+@every_architecture
+@pytest.mark.parametrize("is_padded", [False, True], ids=["whole", "padded"])
+def test_in_16_bits_it_errs_no_more_than_transformers(architecture, is_padded):
+    """Both are compared with fp32, and all three are made to pick the same experts."""
+    wide = build(architecture, torch.bfloat16, use_cache=False).float()
+    plain, patched = copy.deepcopy(wide).bfloat16(), copy.deepcopy(wide).bfloat16()
+    inputs = {name: tensor[0 if is_padded else 1 :] for name, tensor in batch().items()}
+    moesaic.patch(patched, "exact")
+    if architecture not in ("llama", "qwen3"):
+        moesaic.patch(wide), moesaic.patch(plain)
+        layers = sum(name.endswith(".experts") for name, _ in wide.named_modules())
+        inputs["routing"] = torch.rand(*inputs["input_ids"].shape, layers, 7).topk(3).indices
+    results = []
+    for model in (wide, plain, patched):
+        output = model(**inputs)
+        output.loss.backward()
+        grads = torch.cat([each.flatten() for each in gradients(model).values()])
+        results.append((output.logits[inputs["attention_mask"] == 1], grads))
+    for wanted, theirs, ours in zip(*results, strict=True):
+        assert (ours - wanted).norm() < 1.5 * (theirs - wanted).norm()
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3", "deepseek_v3"])
@@ -116,7 +148,7 @@ def test_generate_has_the_bits_of_a_training_pass(architecture, implementation, 
     options = {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
     result = model.generate(ids, attention_mask=mask, max_new_tokens=4, **options)
     logits = model(result.sequences, attention_mask=functional.pad(mask, (0, 4), value=1)).logits
-    assert_same_bits(torch.stack(result.logits, 1), logits[:, -5:-1])
+    assert_same_bits(torch.stack(result.logits, 1), logits[:, -5:-1].float())
 
 
 def test_a_packed_row_goes_on_from_its_cache():
@@ -140,7 +172,7 @@ def test_a_compiled_model_keeps_its_bits():
 
 
 def test_report_and_undo():
-    model = build("qwen2_moe")
+    model = build("qwen2_moe", torch.bfloat16)
     sibling, inputs = type(model)(model.config), batch()
     classes, before = [type(module) for module in model.modules()], sibling(**inputs).logits
     report = moesaic.patch(model, "exact")
@@ -256,23 +288,40 @@ def test_a_skipped_module_around_a_router_raises(name):
 
 
 def test_a_new_head_is_swapped_under_a_forward_that_was_wrapped_first():
-    model = build("llama")
+    model = build("llama", torch.bfloat16)
     model.forward = functools.partial(model.forward)
     moesaic.patch(model, "exact")
-    model.lm_head = torch.nn.Linear(60, VOCABULARY)
+    model.lm_head = torch.nn.Linear(60, VOCABULARY, dtype=model.dtype)
     assert_exact(model)
     moesaic.unpatch(model)
     assert not model._forward_pre_hooks
 
 
-def test_rope_angles_are_kept_from_onednn(monkeypatch):
-    """Under a matmul precision of "medium", it rounds large products on CPUs that have bf16."""
-    model, cosine, seen = exact("llama"), torch.Tensor.cos, []
-    monkeypatch.setattr(
-        torch.Tensor, "cos", lambda x: seen.append(torch.backends.mkldnn.enabled) or cosine(x)
-    )
-    model(**batch())
-    assert seen == [False] and torch.backends.mkldnn.enabled
+@pytest.mark.parametrize("architecture", ["llama", "ernie4_5_moe"])
+def test_rope_ignores_the_matmul_precision(architecture):
+    """Large products would then round the positions, to tf32 or to bf16."""
+    tables, x = exact(architecture).model.rotary_emb, torch.zeros(1)
+    positions = torch.arange(1 << 16).view(4, -1)
+    expected = tables(x, positions)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert_same_bits(tables(x, positions), expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@every_architecture
+def test_rope_is_one_kernel_where_it_is_llamas(architecture):
+    calls = kernels_of(exact(architecture), batch()).get("rope", 0)
+    assert calls == (0 if architecture in ("deepseek_v3", "ernie4_5_moe", "glm4_moe", "olmoe") else 2)
+
+
+def test_a_rope_that_someone_has_replaced_is_called(monkeypatch):
+    model, calls = build("llama", torch.bfloat16), []
+    file = modeling_file(model)
+    monkeypatch.setattr(file, "apply_rotary_pos_emb", counting(file.apply_rotary_pos_emb, calls))
+    moesaic.patch(model, "exact")
+    assert "rope" not in kernels_of(model, batch()) and len(calls) == 2
 
 
 def test_later_changes_raise(monkeypatch):

@@ -13,7 +13,6 @@ import transformers
 from every_model import build as build_any
 from every_model import model_classes
 from forced_routing import forced_step
-from support.calls import cpu_only
 from support.memory import largest_allocation, saved_for_backward
 from tiny_models import (
     COMMON,
@@ -32,13 +31,12 @@ from tiny_models import (
     large_results,
     pair,
 )
-from torch._subclasses import FakeTensorMode
 from transformers.loss import loss_utils
 
 import moesaic
 from moesaic.integrations.transformers import register
 
-pytestmark = [pytest.mark.slow, cpu_only, pytest.mark.usefixtures("device")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_device")]
 
 EXPERTS, NORM = "model.layers.0.mlp.experts", "model.norm"
 MIXTRAL = KERNELS["mixtral"] | {"experts": 2, "rms_norm": 5, "log_probs": 1}
@@ -82,15 +80,6 @@ def test_a_dense_model_has_norms_and_a_loss():
     assert_same_step(plain, patched, batch())
 
 
-def test_a_model_on_a_gpu_is_refused():
-    model = build("mixtral")
-    with FakeTensorMode():
-        model.lm_head.weight = torch.nn.Parameter(torch.empty(2, 2, device="cuda"), requires_grad=False)
-    with pytest.raises(ValueError, match=r"^mode: 'fast' has no CUDA kernels"):
-        moesaic.patch(model, "fast")
-    assert counts(moesaic.patch(model)) == SWAPPED["mixtral"]
-
-
 def test_it_reads_no_weights_and_leaves_the_generator_alone():
     model = build("qwen3_moe", "meta")
     state = torch.get_rng_state()
@@ -98,10 +87,10 @@ def test_it_reads_no_weights_and_leaves_the_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_offloaded_weights():
+def test_offloaded_weights(device):
     plain, patched = fast_pair()
     inputs = batch()
-    accelerate.cpu_offload(patched, "cpu")
+    accelerate.cpu_offload(patched, device)
     assert_same_outputs(patched(**inputs), plain(**inputs))
     assert kernels_of(patched, inputs) == MIXTRAL
 
@@ -129,14 +118,14 @@ def test_replay_under_checkpointing(reentrant):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])
-def test_in_16_bits_it_errs_no_more_than_transformers(precision):
+def test_in_16_bits_it_errs_no_more_than_transformers(device, precision):
     """Every token picks all experts, so that rounding cannot change the routing."""
     exact = build("mixtral", num_experts_per_tok=4).bfloat16().float()
     plain = copy.deepcopy(exact).to(torch.bfloat16 if precision == "bf16" else torch.float32)
     patched, inputs, results = copy.deepcopy(plain), batch(), []
     moesaic.patch(patched, "fast")
     for model in (exact, plain, patched):
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast" and model is not exact):
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast" and model is not exact):
             output = model(**inputs)
         output.loss.backward()
         results.append((output.logits, torch.cat([each.flatten() for each in gradients(model).values()])))
@@ -292,7 +281,7 @@ def test_the_mean_over_no_labels_is_nan_and_has_no_gradient_as_in_transformers()
         assert loss.isnan() and not any(gradient.any() for gradient in gradients(model).values())
 
 
-def test_the_loss_makes_no_copy_of_the_logits():
+def test_the_loss_makes_no_copy_of_the_logits(device):
     """They are the largest tensor of a training step. Their gradient is the only other one of their size."""
     plain, patched = (model.bfloat16() for model in fast_pair(vocab_size=4096))
     inputs = {name: tensor.repeat(32, 1) for name, tensor in batch().items()}  # Each thread has scratch rows.
@@ -306,8 +295,9 @@ def test_the_loss_makes_no_copy_of_the_logits():
 
     assert copies(patched) == [torch.bfloat16] * 2 and torch.float32 in copies(plain)
     # Nor does the kernel make one in its workspace, or keep one.
-    assert largest_allocation("cpu", loss) < logits.nbytes / 4
-    assert largest_allocation("cpu", lambda: loss().backward()) == logits.nbytes
+    assert largest_allocation(device, loss) < logits.nbytes / 4
+    largest = largest_allocation(device, lambda: loss().backward())
+    assert largest == logits.nbytes or (device == "cuda" and largest < 1.01 * logits.nbytes)
     kept = [each for each in saved_for_backward(loss) if each.nbytes > logits.nbytes / 100]
     assert [each.data_ptr() for each in kept] == [logits.data_ptr()]
 

@@ -9,17 +9,16 @@ import torch
 import transformers
 from exact_models import prompts, training_log_probs
 from safetensors.torch import load_file, save_file
-from support.calls import cotangent, cpu_only
+from support.calls import cotangent
 from support.compare import assert_same_bits
 from tiny_models import batch, build, counts, gradients, kernels_of, with_lora
 from transformers.integrations import finegrained_fp8
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import moesaic
-from moesaic import reference
 from moesaic.integrations.transformers import register
 
-pytestmark = [pytest.mark.slow, cpu_only, pytest.mark.usefixtures("device")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_device")]
 
 EXPERTS, QUERY = "model.layers.0.mlp.experts", "model.layers.0.self_attn.q_proj"
 LORA = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -88,12 +87,12 @@ def test_a_checkpoint_loads_and_computes_what_its_dequantized_form_does(checkpoi
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "autocast"])
-def test_exact_mode_samples_and_trains_with_equal_bits(checkpoint, dtype):
+def test_exact_mode_samples_and_trains_with_equal_bits(checkpoint, device, dtype):
     model = load(checkpoint, dtype=dtype)
     moesaic.patch(model, "exact")
     for each in (lambda: model, lambda: with_lora(model, **LORA)):
         policy = each()
-        with torch.autocast("cpu", enabled=dtype == torch.float32):
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32):
             result = moesaic.rl.rollout(policy, *prompts(), max_new_tokens=6, top_p=0.9)
             trained = training_log_probs(policy, result, top_p=0.9)
         assert_same_bits(trained, result.log_probs)
@@ -243,8 +242,8 @@ def test_a_block_diagonal_layer_gives_each_group_its_rows():
     torch.nn.init.normal_(layer.bias)
     assert moesaic.patch(model, "fast").reasons == {"ragged": "its groups share blocks of the weight"}
     groups = zip(x.unbind(-2), codes.split(128), scales.split(1), layer.bias.split(128), strict=True)
-    expected = [reference.linear(own, moesaic.QuantizedWeight(*parts), bias) for own, *parts, bias in groups]
-    torch.testing.assert_close(layer(x), torch.stack(expected, -2))
+    expected = [moesaic.linear(own, moesaic.QuantizedWeight(*parts), bias) for own, *parts, bias in groups]
+    assert_same_bits(layer(x), torch.stack(expected, -2))
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import pytest
 import torch
 import trl
 from exact_models import build
-from support.calls import cpu_only
+from support.calls import cpu_only, gpu_only
 from support.ranks import RankPool, Ranks
 from tiny_models import kernel_calls, tokenizer
 
 from moesaic.integrations.trl import GRPOTrainer
 
-pytestmark = [pytest.mark.slow, cpu_only, pytest.mark.usefixtures("device")]
+pytestmark = pytest.mark.slow
 
 DIFFERENCE = "sampling/max_logp_difference"
 # Apart from these, the settings are TRL's: fp32 weights under bf16 autocast, with checkpointing.
@@ -30,6 +30,11 @@ SETTINGS = {
     "disable_tqdm": True,
 }
 PROMPTS = datasets.Dataset.from_dict({"prompt": ["5", "6 7 8", "9 10", "11 12 13 14 15"] * 8})
+
+
+@pytest.fixture(autouse=True)
+def trainers_device(device, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "use_cpu", device == "cpu")
 
 
 def large_numbers(completion_ids, **_):
@@ -74,10 +79,18 @@ def train_exactly(trainer):
         ("llama", {"bf16": False, "gradient_accumulation_steps": 2, "lora": True, "top_p": None}),
     ],
 )
-def test_the_difference_is_zero(tmp_path, architecture, changes):
+def test_the_difference_is_zero(device, tmp_path, architecture, changes):
+    if device == "cuda" and "bf16" in changes:
+        changes = changes | {"model_init_kwargs": {"dtype": "bfloat16"}}
     with kernel_calls() as calls:
         train_exactly(make(save(tmp_path, architecture), **changes))
     assert calls["log_probs"]
+
+
+@gpu_only
+def test_fp32_on_a_gpu_raises_at_construction(tmp_path):
+    with pytest.raises(ValueError, match="fp32 on a GPU"):
+        make(save(tmp_path), bf16=False)
 
 
 def test_a_planted_difference_is_logged(tmp_path):
@@ -94,6 +107,7 @@ def test_the_share_of_cut_sets_is_logged(tmp_path, max_kept, share):
     assert steps[0]["sampling/cut_share"] == share
 
 
+@cpu_only
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "granitemoe"])
 def test_the_loss_and_its_gradients_are_trls(tmp_path, architecture):
     settings = {"bf16": False, "temperature": 0.7, "entropy_coef": 0.1, "router_aux_loss_coef": 0.1}
@@ -111,14 +125,14 @@ def test_the_loss_and_its_gradients_are_trls(tmp_path, architecture):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
 
-def test_the_reward_rises_and_the_result_loads_unpatched(tmp_path):
+def test_the_reward_rises_and_the_result_loads_unpatched(device, tmp_path):
     trainer = make(save(tmp_path, "llama"), max_steps=12, per_device_train_batch_size=32)
     rewards = [step["reward"] for step in train_exactly(trainer)]
     assert rewards[-1] > rewards[0] + 0.2
     trainer.save_model(tmp_path / "trained")
-    loaded = type(build("llama")).from_pretrained(tmp_path / "trained")
+    loaded = type(build("llama")).from_pretrained(tmp_path / "trained").to(device)
     torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
-    assert trainer.model.generate(torch.tensor([[9]]), max_new_tokens=1).shape == (1, 2)
+    assert trainer.model.generate(torch.tensor([[9]], device=device), max_new_tokens=1).shape == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +182,7 @@ def check_ranks(group, device, folder, changes):
     assert wrapper.startswith("FSDP" if "fsdp" in changes else "DistributedDataParallel")
 
 
+@cpu_only
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("style", [{}, {"fsdp": True, "fsdp_config": {"version": 2}}], ids=["ddp", "fsdp2"])
 def test_two_ranks(tmp_path, style, lora):

@@ -10,7 +10,6 @@ from every_model import batch as any_batch
 from every_model import build as build_any
 from every_model import model_classes
 from peft.tuners.lora import ParamWrapper
-from support.calls import cpu_only
 from tiny_models import (
     assert_same_outputs,
     assert_same_step,
@@ -25,7 +24,7 @@ from tiny_models import (
 
 import moesaic
 
-pytestmark = [pytest.mark.slow, cpu_only, pytest.mark.usefixtures("device")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_device")]
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 EXPERTS = "base_model.model.model.layers.0.mlp.experts"
@@ -169,7 +168,7 @@ def test_checkpointing(reentrant):
 
 
 def test_it_compiles_as_one_graph():
-    plain, patched = lora_pair()
+    plain, patched = lora_pair(target_modules=["q_proj"])
     torch.compiler.reset()
     patched.get_base_model().model.compile(fullgraph=True, backend="aot_eager")
     assert_same_step(plain, patched, batch())
@@ -208,3 +207,46 @@ def test_a_wrapper_that_cannot_be_swapped_is_named_and_still_right(monkeypatch):
     assert_same_step(plain, patched, batch())
     assert len(calls) == 8 and products(patched) == (2, 0)
     assert reason in moesaic.patch(plain, "fast").reasons[EXPERTS]
+
+
+QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+DENSE = {"target_parameters": None, "target_modules": ["q_proj", "o_proj"]}
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_a_linear_layers_adapter_is_swapped_and_restored(patch_first):
+    plain, patched = lora_pair(patch_first, model=build("qwen3_moe").bfloat16(), **DENSE)
+    x = torch.randn(64, 32).bfloat16()
+
+    def wide_results(model):
+        return large_results(x.numel(), lambda: model.get_submodule(QUERY)(x)).count(torch.float32)
+
+    assert wide_results(plain) and not wide_results(patched)
+    assert not wide_results(pickle.loads(pickle.dumps(patched)))
+    moesaic.unpatch(patched)
+    assert wide_results(patched) and b"moesaic" not in pickle.dumps(patched)
+
+
+def test_routing_mode_leaves_linear_layers_to_peft():
+    model = build("qwen3_moe")
+    moesaic.patch(model)
+    assert (
+        type(with_lora(model, target_modules=["lm_head"]).base_model.model.lm_head) is peft.tuners.lora.Linear
+    )
+
+
+@pytest.mark.parametrize("settings", [{"lora_dropout": 0.5}, {"lora_bias": True}, {"use_dora": True}])
+def test_adapters_that_are_more_than_two_factors(settings):
+    models = lora_pair(model=build("qwen3_moe", attention_bias=True), **DENSE | settings)
+    inputs, outputs = batch(), []
+    for model in models:
+        torch.manual_seed(0)
+        outputs.append(model.train()(**inputs))
+    assert_same_outputs(*outputs)
+
+
+def test_a_hook_on_a_factor_takes_effect():
+    models = lora_pair(**DENSE)
+    for model in models:
+        model.get_submodule(f"{QUERY}.lora_B.default").register_forward_hook(lambda _, args, y: 2 * y)
+    assert_same_step(*models, batch())

@@ -6,7 +6,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from exact_models import ARCHITECTURES, build, exact, prompts, training_log_probs
+from exact_models import ARCHITECTURES, build, every_precision, exact, prompts, training_log_probs
 from support.calls import cpu_only
 from support.compare import assert_same_bits
 from test_patch_distributed import shard
@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import moesaic
 from moesaic import rl
 
-pytestmark = [pytest.mark.slow, cpu_only, pytest.mark.usefixtures("device")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_device")]
 
 ENDS = list(range(3, 14))  # Enough of them that rows end at different steps.
 FILTERS = {"top_p": 0.9, "temperature": 1.3}
@@ -30,12 +30,12 @@ def sample(model, lengths=(5, 1, 9), **options):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("setting", ["float32", "bfloat16", "autocast with lora"])
-def test_log_probs_are_those_of_training(architecture, setting):
-    model = exact(architecture, torch.bfloat16 if setting == "bfloat16" else torch.float32)
-    model = with_lora(model, target_modules="all-linear") if "lora" in setting else model
+@every_precision
+def test_log_probs_are_those_of_training(architecture, device, precision):
+    model = exact(architecture, torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    model = with_lora(model, target_modules="all-linear") if precision == "autocast" else model
     model.gradient_checkpointing_enable()
-    with torch.autocast("cpu", enabled="autocast" in setting):
+    with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
         result = sample(model, **FILTERS)
         assert all(module.training for module in model.modules())
         trained = training_log_probs(model, result, **FILTERS)
@@ -43,6 +43,24 @@ def test_log_probs_are_those_of_training(architecture, setting):
     assert trained.isfinite().all() and trained.min() < -1
     trained.sum().backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+
+
+@pytest.mark.parametrize("rank", [2, 8, 24])
+def test_with_lora_whether_or_not_the_factors_are_hooked(rank):
+    """Multiples of 8 take a kernel of their own on CUDA. A hook sends an adapter through PEFT's code."""
+    sizes = {"hidden_size": 96, "moe_intermediate_size": 24, "initializer_range": 0.1}
+    model = with_lora(exact("qwen3_moe", torch.bfloat16, **sizes), target_modules="all-linear", r=rank)
+    weights = dict(model.named_parameters())
+    result = sample(model)
+    assert all(weights[name] is each for name, each in model.named_parameters())
+    assert_same_bits(training_log_probs(model, result), result.log_probs)
+    for name, module in model.named_modules():
+        if name.endswith("lora_A.default"):
+            module.register_forward_hook(lambda *_: None)
+    assert_same_bits(training_log_probs(model, result), result.log_probs)
+    with model.disable_adapter():
+        without = sample(model)
+        assert_same_bits(training_log_probs(model, without), without.log_probs)
 
 
 def test_rows_after_their_end():
@@ -96,7 +114,9 @@ def test_tokens_follow_the_distribution():
     drawn = rl.rollout(model, ids, max_new_tokens=1, top_k=4).tokens.flatten().bincount(minlength=VOCABULARY)
     top = model(ids[:1]).logits[0, 0].detach().topk(4)
     assert drawn[top.indices].sum() == len(ids)
-    torch.testing.assert_close(drawn[top.indices] / len(ids), top.values.softmax(0), rtol=0, atol=0.015)
+    torch.testing.assert_close(
+        drawn[top.indices] / len(ids), top.values.float().softmax(0), rtol=0, atol=0.015
+    )
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "glm4_moe", "qwen2_moe"])
@@ -116,24 +136,25 @@ def test_recorded_routing_replays(architecture):
     assert torch.equal(torch.stack(picks, 1)[recorded >= 0], recorded[recorded >= 0].long())
 
 
-def test_autocast_casts_each_weight_once():
-    model = exact("qwen3_moe", moe_intermediate_size=256)
+def test_autocast_casts_each_weight_once(device):
+    model = exact("qwen3_moe", torch.float32, moe_intermediate_size=256)
     weights, size = dict(model.named_parameters()), model.model.layers[0].mlp.experts.down_proj.numel()
-    with torch.autocast("cpu"):
+    with torch.autocast(device, torch.bfloat16):
         assert large_results(size, lambda: sample(model, (1,), eos_token_id=None)) == [torch.bfloat16] * 4
     assert all(weights[name] is each for name, each in model.named_parameters())
 
 
-def test_an_offloaded_model_under_autocast():
-    model = accelerate.cpu_offload(exact("qwen3_moe"), torch.device("cpu"))
-    with torch.autocast("cpu"):
+def test_an_offloaded_model_under_autocast(device):
+    model = accelerate.cpu_offload(exact("qwen3_moe", torch.float32), torch.device(device))
+    with torch.autocast(device, torch.bfloat16):
         result = sample(model)
         assert_same_bits(training_log_probs(model, result), result.log_probs)
 
 
 def check_ranks(group, device, style):
     """The ranks take different numbers of steps, so a collective in a step would hang."""
-    model = exact("qwen3_moe")
+    with torch.device(device):
+        model, (ids, mask) = exact("qwen3_moe", torch.float32 if "bf16" in style else None), prompts()
     if style == "ddp":
         model = DistributedDataParallel(model, process_group=group)
     elif style == "fsdp2":
@@ -146,7 +167,7 @@ def check_ranks(group, device, style):
         for module in (*model.model.layers, model):
             fully_shard(module, **options)
     for _ in range(2):
-        result = sample(model, max_new_tokens=3 + 4 * group.rank(), eos_token_id=None)
+        result = rl.rollout(model, ids, mask, max_new_tokens=3 + 4 * group.rank())
         assert style == "ddp" or all(isinstance(each, DTensor) for each in model.parameters())
         trained = training_log_probs(model, result)
         assert_same_bits(trained, result.log_probs)
@@ -155,8 +176,8 @@ def check_ranks(group, device, style):
 
 
 @pytest.mark.parametrize("style", ["ddp", "fsdp2", "fsdp2 in bf16"])
-@pytest.mark.parametrize("ranks", ["cpu-gloo-2"], indirect=True)
-def test_two_ranks(ranks, style):
+@pytest.mark.parametrize(("device", "ranks"), [("cpu", "cpu-gloo-2"), ("cuda", "cuda-nccl-1")], indirect=True)
+def test_ranks(ranks, style):
     ranks.run(check_ranks, style)
 
 
@@ -199,6 +220,7 @@ def test_other_modes_and_nan_logits_raise():
 def test_first_difference_finds_none_only_once_patched(architecture):
     model, ids = build(architecture), torch.randint(VOCABULARY, (2, 9))
     assert rl.first_difference(model, ids).startswith("model.")
+    model = model.bfloat16() if ids.is_cuda else model
     moesaic.patch(model, "exact")
     assert rl.first_difference(model, ids) is None
 
@@ -216,6 +238,7 @@ def test_first_difference_names_a_planted_one(name):
     assert rl.first_difference(model, torch.randint(VOCABULARY, (2, 6))) == name
 
 
+@cpu_only
 def test_first_difference_does_not_compare_rows_that_are_sorted_by_expert():
     model = build("mixtral", hidden_size=48, intermediate_size=32)
     model.set_experts_implementation("grouped_mm")

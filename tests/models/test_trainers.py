@@ -9,16 +9,14 @@ import torch
 import transformers
 import trl
 from forced_routing import forced_step
-from support.calls import cpu_only
 from tiny_models import VOCABULARY, batch, build, kernel_calls, tokenizer, with_lora
 
 import moesaic
 
-pytestmark = [pytest.mark.slow, cpu_only, pytest.mark.usefixtures("device")]
+pytestmark = pytest.mark.slow
 
 STEPS = 4
 SETTINGS = {
-    "use_cpu": True,
     "bf16": False,
     "max_steps": STEPS,
     "per_device_train_batch_size": 2,
@@ -32,6 +30,11 @@ SETTINGS = {
     "report_to": "none",
     "disable_tqdm": True,
 }
+
+
+@pytest.fixture(autouse=True)
+def trainers_device(device, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "use_cpu", device == "cpu")
 
 
 def dataset():

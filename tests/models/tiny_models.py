@@ -75,10 +75,10 @@ KERNELS = {
     "deepseek_v3": {"route": 2},
     "deepseek_v4": {"route": 2, "loss": 1, "mhc": 7},
 }
-_FAMILIES = ("route", "loss", "mhc", "experts", "grouped_linear", "rms_norm", "log_probs")
+_FAMILIES = ("route", "loss", "mhc", "experts", "grouped_linear", "rms_norm", "log_probs", "rope")
 
 
-def build(architecture, device="cpu", **changes):
+def build(architecture, device=None, **changes):
     """A model whose gates, biases and hash table, often zero at initialisation, have an effect."""
     settings = COMMON | CONFIGS[architecture] | changes
     if "balance loss" in SWAPPED[architecture]:
@@ -95,7 +95,7 @@ def build(architecture, device="cpu", **changes):
     return model.to(device)
 
 
-def pair(architecture, device="cpu", mode="routing", **changes):
+def pair(architecture, device=None, mode="routing", **changes):
     """(unpatched, patched) with equal weights."""
     plain = build(architecture, device, **changes)
     patched = copy.deepcopy(plain)
@@ -103,7 +103,7 @@ def pair(architecture, device="cpu", mode="routing", **changes):
     return plain, patched
 
 
-def batch(device="cpu"):
+def batch(device=None):
     """Arithmetic progressions, which a small model can learn, with the first row padded."""
     tokens = (torch.randint(VOCABULARY, (4, 1)) + 3 * torch.arange(12)) % (VOCABULARY - 1) + 1
     mask = torch.ones_like(tokens)
@@ -199,7 +199,9 @@ def with_lora(model, **settings):
     import peft
 
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **settings))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(**{"r": 2, "lora_alpha": 3, "init_lora_weights": False} | settings)
+    )
 
 
 def tokenizer():

@@ -6,6 +6,8 @@ import sys
 import torch
 
 import moesaic
+from moesaic._ops.attention import rope
+from moesaic._ops.lora import Adapter, with_adapters
 from moesaic.bench.families._shards import record_collectives
 
 from .calls import evaluate
@@ -33,6 +35,20 @@ def table(device):
     moesaic.swiglu_quantize(
         normal(3, 50, 512, device=device, dtype=BF16), counts=torch.tensor([50, 0, 7]).to(device)
     )
+    private_kernels(device)
+
+
+def private_kernels(device):
+    """The kernels that only `patch` calls."""
+    for width in (14, 128):
+        q, k = normal(2, 2, 9, 3, width, device=device, dtype=BF16)
+        cos, sin = normal(2, 1, 9, width, device=device, dtype=torch.float32)
+        evaluate(rope, {"q": q, "k": k, "cos": cos, "sin": sin}, ["q", "k"])
+    for rows, experts in itertools.product((5, 301), ((), (3,))):
+        offsets = torch.tensor([1, 1, 3, rows - 1], dtype=torch.int32, device=device) if experts else None
+        a, b = (normal(*experts, *size, device=device, dtype=BF16) for size in ((24, 136), (136, 24)))
+        arguments = {"product": torch.neg, "x": normal(rows, 136, device=device, dtype=BF16)}
+        evaluate(with_adapters, arguments | {"adapters": [Adapter(a, b, 2.0)], "offsets": offsets}, ["x"])
 
 
 def mhc(device):

@@ -1,4 +1,4 @@
-"""Exact mode's attention. Only its forward pass needs equal bits, so backward is PyTorch's."""
+"""Exact mode's attention and RoPE. Only the forward pass needs equal bits, so backward may be PyTorch's."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moesaic._ops import flash
 from moesaic._ops.autograd import Gradient
 from moesaic._ops.gemm import autocast
 from moesaic._ops.op import native_op, python_op
+from moesaic._ops.spans import Spans
 
 
 def _layouts(q: Tensor, v: Tensor, **_: Any) -> dict[str, Tensor]:
@@ -76,13 +78,44 @@ Gradient(
 )
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
     """Attention in which a query's bits depend only on the keys and values that it sees.
 
-    The inputs are [B, heads, tokens, width], and the result is [B, queries, heads, width]. `spans`,
-    [B, queries, 2], has each query's first key and the one after its last. An empty span gives zeros.
+    The inputs are [B, heads, tokens, width], and the result is [B, queries, heads, width]. An empty span
+    gives zeros.
     """
-    y: Tensor = _attention.call(
-        q=autocast(q), k=autocast(k), v=autocast(v), spans=spans, scale=scale, with_out_saved=False
-    )[0]
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    if spans.bounds.shape != (len(q), q.shape[2], 2) or spans.keys > k.shape[2]:
+        raise ValueError(
+            f"attention: spans must have shape {[len(q), q.shape[2], 2]} and at most {k.shape[2]} keys, "
+            f"got {list(spans.bounds.shape)} and {spans.keys}"
+        )
+    if q.is_cuda:
+        return flash.attention(q, k, v, spans, scale)
+    y: Tensor = _attention.call(q=q, k=k, v=v, spans=spans.bounds.cpu(), scale=scale, with_out_saved=False)[0]
     return y
+
+
+_rope = native_op("rope", lambda q, k, **_: {"out_q": q.new_empty(q.shape), "out_k": k.new_empty(k.shape)})
+Gradient(
+    _rope,
+    native_op(
+        "rope_backward",
+        lambda grad_out_q, grad_out_k, **_: {
+            "grad_q": grad_out_q.new_empty(grad_out_q.shape),
+            "grad_k": grad_out_k.new_empty(grad_out_k.shape),
+        },
+    ),
+    refused=["cos", "sin"],
+)
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`x * cos + rotate_half(x) * sin` for q and k [B, tokens, heads, width], with one rounding.
+
+    `cos` and `sin` broadcast to [B, tokens, width].
+    """
+    dtype = q.dtype if cos.dtype == q.dtype else torch.float32
+    cos, sin = (each.to(dtype).expand(*q.shape[:2], -1) for each in (cos, sin))
+    rotated: tuple[Tensor, Tensor] = _rope.call(q=q, k=k.to(q.dtype), cos=cos, sin=sin)
+    return rotated

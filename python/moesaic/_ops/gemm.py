@@ -106,12 +106,8 @@ def linear(
 
 
 _grouped_linear = native_op("grouped_linear", lambda rows, **others: _product_layouts(rows, None, **others))
-Gradient(
-    _grouped_linear,
-    native_op("grouped_linear_backward", partial(_gradient_layouts, "rows")),
-    only_for={"rows": "weight"},
-    refused=_frozen_parts("weight"),
-)
+grouped_backward_op = native_op("grouped_linear_backward", partial(_gradient_layouts, "rows"))
+Gradient(_grouped_linear, grouped_backward_op, only_for={"rows": "weight"}, refused=_frozen_parts("weight"))
 _grouped_quantized = native_op(
     "grouped_linear_quantized", lambda rows, **others: _product_layouts(rows, torch.bfloat16, **others)
 )

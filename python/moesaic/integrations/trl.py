@@ -1,5 +1,6 @@
 """TRL's `GRPOTrainer`, with a sampler and a trainer that compute the same bits."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -60,6 +61,11 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
                 "moesaic's GRPOTrainer cannot honour tools under FSDP2, as the ranks would gather the "
                 "weights a different number of times; use DDP"
             )
+        is_wide = self.accelerator.mixed_precision == "no" and self.model.dtype == torch.float32
+        if is_wide and self.accelerator.device.type == "cuda":
+            raise ValueError(
+                "moesaic's GRPOTrainer cannot honour fp32 on a GPU; set bf16, or load 16-bit weights"
+            )
         self._vocabulary = _make_exact(self.model, True, self.args.disable_dropout).config.vocab_size
         if self.ref_model is not None:
             _make_exact(self.ref_model, False, self.args.disable_dropout)
@@ -75,7 +81,7 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
         """Each row's tokens, their log-probs and, with a filter, the set of each."""
         rows = [torch.tensor(ids, device=self.accelerator.device) for ids in prompt_ids]
         left_padded = functools.partial(pad_sequence, batch_first=True, padding_side="left")
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), _without_widening(self.model):
             result = rl.rollout(
                 self.model,
                 left_padded(rows, padding_value=self._tokenizer.pad_token_id),
@@ -90,15 +96,14 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
             )
         if self.model.training:
             self._sampled_at_step = self.state.global_step
-        live = result.attention_mask[:, -result.tokens.shape[1] :].bool()
-        tokens, log_probs = ([*map(_listed, each, live)] for each in (result.tokens, result.log_probs))
+        live = result.attention_mask[:, -result.tokens.shape[1] :].bool().cpu()
+        tokens, log_probs = ([*map(_listed, each.cpu(), live)] for each in (result.tokens, result.log_probs))
         if result.kept is None:
             return tokens, log_probs, None
-        can_be_cut = self._top_k is None and result.kept.shape[-1] < self._vocabulary
-        self._log_metric(_CUT_SHARE, can_be_cut * (result.kept[..., -1][live] >= 0).float().mean().item())
-        sets = [
-            [_listed(ids, ids >= 0) for ids in row[mask]] for row, mask in zip(result.kept, live, strict=True)
-        ]
+        kept = result.kept.cpu()
+        can_be_cut = self._top_k is None and kept.shape[-1] < self._vocabulary
+        self._log_metric(_CUT_SHARE, can_be_cut * (kept[..., -1][live] >= 0).float().mean().item())
+        sets = [[_listed(ids, ids >= 0) for ids in row[mask]] for row, mask in zip(kept, live, strict=True)]
         return tokens, log_probs, sets
 
     def _get_per_token_logps_and_entropies(
@@ -177,6 +182,17 @@ def _make_exact(model: Module, training: bool, disable_dropout: bool) -> Module:
         raise
     _scoring.install(language_model)
     return language_model
+
+
+@contextlib.contextmanager
+def _without_widening(model: Module) -> Iterator[None]:
+    """accelerate's mixed precision returns fp32 logits, which take other kernels than the scorer's do."""
+    attributes = model.__dict__
+    with contextlib.ExitStack() as undo:
+        if "_original_forward" in attributes:
+            undo.callback(attributes.update, forward=model.forward)
+            attributes["forward"] = attributes["_original_forward"]
+        yield
 
 
 def _listed(values: Tensor, mask: Tensor) -> list[Any]:

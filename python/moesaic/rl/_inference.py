@@ -13,7 +13,7 @@ from moesaic._ops.gemm import autocast
 from moesaic.integrations.transformers import _dense, _experts, _lora
 from moesaic.integrations.transformers._masks import CACHE_KEYWORDS
 from moesaic.integrations.transformers._replacement import check_is_module
-from moesaic.integrations.transformers._swap import swap_of
+from moesaic.integrations.transformers._swap import is_exact, swap_of
 
 
 @contextlib.contextmanager
@@ -32,6 +32,8 @@ def inference(model: nn.Module) -> Iterator[nn.Module]:
             module.training = False
             _stay_unsharded(module, undo)
         _cast_weights(model, undo)
+        for module in model.modules():
+            _prepare_adapters(module, undo)
         yield model
 
 
@@ -69,3 +71,11 @@ def _cast_weights(module: nn.Module, undo: contextlib.ExitStack) -> None:
     is_left_to_peft = swap is None and _lora.is_wrapper_class(type(module))
     for child in () if is_left_to_peft else module.children():
         _cast_weights(child, undo)
+
+
+def _prepare_adapters(wrapper: Any, undo: contextlib.ExitStack) -> None:
+    """Does once what a wrapper of PEFT's would do to its factors on every call."""
+    if (swap := swap_of(wrapper)) and swap.replacement.kind == _lora.WRAPPER.kind:
+        undo.enter_context(_lora.keeping_factors(wrapper))
+    elif _lora.is_wrapper_class(type(wrapper)) and is_exact(wrapper.base_layer):
+        undo.enter_context(_lora.keeping_adapted_weight(wrapper))

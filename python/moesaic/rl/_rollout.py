@@ -2,21 +2,23 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from moesaic import _ops
 from moesaic._ops import checks as check
 from moesaic.integrations.transformers._language_model import exact_language_model
 from moesaic.integrations.transformers._models import routes_tokens
 from moesaic.integrations.transformers._replacement import Module
 
-from ._inference import cache_keyword, inference
+from ._decoder import Decoder, Draw
+from ._graph import LateReader
+from ._inference import inference
 
 Integers = Sequence[int] | Tensor
 
@@ -72,112 +74,68 @@ def rollout(
     pad = (_integers("pad_token_id", settings.pad_token_id) or ends or [0])[0]
     generators = _generators(seeds, len(input_ids))
     per_row = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
-    sampler = _Sampler(
-        generators,
-        {name: _for_each_row(name, value, len(input_ids)) for name, value in per_row.items()},
-        {"ties": ties, "order": order, "max_kept": max_kept, "vocab_size": vocab_size},
-        pad,
-    )
+    sampling = {name: _for_each_row(name, value, input_ids) for name, value in per_row.items()}
+    sampling |= {"ties": ties, "order": order, "max_kept": max_kept, "vocab_size": vocab_size}
     with inference(model) as callable_model, _recording(language_model, record_routing) as picks:
-        decoder = _Decoder(callable_model, language_model.config, input_ids, mask, picks)
-        for _ in _steps(steps, progress):
-            tokens = sampler.draw(decoder.next_logits(), decoder.rows)
-            if not decoder.extend(tokens, goes_on=~torch.isin(tokens, tokens.new_tensor(ends))):
-                break
-    return _assembled(input_ids, mask, sampler, decoder)
-
-
-class _Decoder:
-    """Runs the rows that have not ended. Dropping the others changes no bit of these."""
-
-    def __init__(
-        self, model: nn.Module, config: Any, tokens: Tensor, mask: Tensor, picks: list[Tensor]
-    ) -> None:
-        from transformers import DynamicCache
-
-        self.model, self.tokens, self.mask, self.picks = model, tokens.long(), mask, picks
-        self.batch, self.rows = len(tokens), torch.arange(len(tokens), device=tokens.device)
-        self.cache = DynamicCache()
-        has_routers = hasattr(config, "output_router_logits")
-        self.options: dict[str, Any] = {"output_router_logits": False} if has_routers else {}
-        self.options[cache_keyword(model)] = self.cache
-        self.routing: list[Tensor] = []
-
-    def next_logits(self) -> Tensor:
-        output = self.model(
-            input_ids=self.tokens,
-            attention_mask=self.mask,
-            use_cache=True,
-            logits_to_keep=1,
-            return_dict=True,
-            **self.options,
+        decoder = Decoder(
+            callable_model, language_model.config, input_ids, mask, steps, ends, sampling, picks
         )
-        if self.picks:
-            ids = torch.stack(self.picks, 1).unflatten(0, self.tokens.shape).int()
-            self.routing.append(_spread(ids, self.rows, self.batch, -1))
-            self.picks.clear()
-        logits: Tensor = output.logits[:, -1]
-        return logits
-
-    def extend(self, tokens: Tensor, goes_on: Tensor) -> bool:
-        """Returns whether any row is left."""
-        self.tokens, self.mask = tokens[goes_on, None], functional.pad(self.mask[goes_on], (0, 1), value=1)
-        if not goes_on.all():
-            self.cache.batch_select_indices(goes_on.nonzero()[:, 0])
-            self.rows = self.rows[goes_on]
-        return len(self.rows) > 0
+        with contextlib.closing(decoder):
+            draws = _draws(decoder, generators, _steps(steps, progress))
+    return _assembled(input_ids, mask, draws, pad)
 
 
-class _Sampler:
-    """Keeps each step's draws for the whole batch. A row that has ended draws the pad id with certainty."""
-
-    def __init__(
-        self, generators: list[random.Random], per_row: dict[str, Any], options: dict[str, Any], pad: int
-    ) -> None:
-        self.generators, self.per_row, self.options, self.pad = generators, per_row, options, pad
-        self.steps: list[list[Tensor]] = []
-        self.sets: list[tuple[Tensor, Tensor]] = []
-
-    def draw(self, logits: Tensor, rows: Tensor) -> Tensor:
-        uniform = [self.generators[row].random() for row in rows.tolist()]
-        filters: dict[str, Any] = {
-            name: each[rows] if isinstance(each, Tensor) else each for name, each in self.per_row.items()
-        }
-        tokens, log_probs, *kept = _ops.sample(
-            logits, uniform=logits.new_tensor(uniform, dtype=torch.float64), **filters, **self.options
+def _draws(decoder: Decoder, generators: list[random.Random], steps: Iterable[int]) -> list[Draw]:
+    """On a GPU, the host learns a step late that all rows have ended, so the last draw may have none."""
+    draws, reader = [], LateReader()
+    for _ in steps:
+        draw = decoder.draw([generators[row].random() for row in decoder.rows])
+        draws.append(
+            draw if len(decoder.rows) == len(generators) else _spread(draw, decoder.rows, len(generators))
         )
-        if (tokens < 0).any():
-            raise RuntimeError(
-                f"rollout: the logits of rows {rows[tokens < 0].tolist()} give no distribution at step "
-                f"{len(self.steps)}, as they have a NaN, an infinity or no finite value"
-            )
-        step = (torch.ones_like(tokens), 0), (tokens, self.pad), (log_probs, 0)
-        self.steps.append([_spread(values, rows, len(self.generators), fill) for values, fill in step])
-        # Most sets are far smaller than `max_kept`.
-        self.sets += [(rows, each[:, : int((each >= 0).sum(1).max())].clone()) for each in kept]
-        return tokens
-
-    def kept(self) -> Tensor | None:
-        if not self.sets:
-            return None
-        kept = self.sets[0][1].new_full((len(self.generators), len(self.sets), self.options["max_kept"]), -1)
-        kept[..., 0] = self.pad
-        for step, (rows, sets) in enumerate(self.sets):
-            kept[rows, step, : sets.shape[1]] = sets
-        return kept
+        goes_on = reader.exchange(decoder.is_live.any() & ~_has_failed(draw).any())
+        if goes_on is not None and not goes_on:
+            break
+        if decoder.is_live.is_cpu:
+            decoder.drop_ended_rows()
+    return draws
 
 
-def _assembled(prompts: Tensor, prompt_mask: Tensor, sampler: _Sampler, decoder: _Decoder) -> Rollout:
-    live, tokens, log_probs = (torch.stack(each, 1) for each in zip(*sampler.steps, strict=True))
-    mask, routing = torch.cat([prompt_mask, live], 1), None
-    if decoder.routing:
-        routing = functional.pad(torch.cat(decoder.routing, 1), (0, 0, 0, 0, 0, 1), value=-1)
-        routing[mask == 0] = -1
-    return Rollout(torch.cat([prompts, tokens], 1), mask, tokens, log_probs, sampler.kept(), routing)
+def _has_failed(draw: Draw) -> Tensor:
+    return draw.is_live & (draw.tokens < 0)
 
 
-def _spread(values: Tensor, rows: Tensor, batch: int, fill: int) -> Tensor:
-    return values.new_full((batch, *values.shape[1:]), fill).index_copy_(0, rows, values)
+def _spread(draw: Draw, rows: list[int], batch: int) -> Draw:
+    """The rows that were dropped get zeros, and so are not live."""
+    index = draw.tokens.new_tensor(rows)
+    whole: Draw = tree_map_only(
+        Tensor, lambda x: x.new_zeros(batch, *x.shape[1:]).index_copy_(0, index, x), draw
+    )
+    return whole
+
+
+def _assembled(prompts: Tensor, prompt_mask: Tensor, draws: list[Draw], pad: int) -> Rollout:
+    """A row that has ended draws the pad id with certainty."""
+    columns: Any = Draw(*zip(*(draws if draws[-1].is_live.any() else draws[:-1]), strict=True))  # type: ignore[arg-type]
+    live, tokens, log_probs = (torch.stack(each, 1) for each in columns[:3])
+    _check_drawn(live & (tokens < 0))
+    mask, tokens, kept, routing = torch.cat([prompt_mask, live], 1), tokens.where(live, pad), None, None
+    if draws[0].kept is not None:
+        kept = torch.stack(columns.kept, 1).masked_fill_(~live[..., None], -1)
+        kept[..., 0].masked_fill_(~live, pad)
+    if draws[0].routing is not None:
+        was_run = mask.bool() & functional.pad(mask[:, 1:], (0, 1)).bool()
+        routing = functional.pad(torch.cat(columns.routing, 1), (0, 0, 0, 0, 0, 1))
+        routing.masked_fill_(~was_run[..., None, None], -1)
+    return Rollout(torch.cat([prompts, tokens], 1), mask, tokens, log_probs.where(live, 0), kept, routing)
+
+
+def _check_drawn(has_failed: Tensor) -> None:
+    if steps := has_failed.any(0).nonzero()[:, 0].tolist():
+        raise RuntimeError(
+            f"rollout: the logits of rows {has_failed[:, steps[0]].nonzero()[:, 0].tolist()} give no "
+            f"distribution at step {steps[0]}, as they have a NaN, an infinity or no finite value"
+        )
 
 
 @contextlib.contextmanager
@@ -214,7 +172,7 @@ def _checked_mask(input_ids: Tensor, mask: Tensor | None) -> Tensor:
         return torch.ones_like(ids, dtype=torch.int64)
     if check.tensor("attention_mask", mask).shape != ids.shape:
         raise ValueError(f"rollout: attention_mask must have shape {list(ids.shape)}, got {list(mask.shape)}")
-    live = (mask != 0).long()
+    live = (mask.to(ids.device) != 0).long()
     if (live.diff() < 0).any() or not live[:, -1].all():
         raise ValueError("rollout: prompts must be padded on the left, and have at least one token")
     return live
@@ -235,12 +193,13 @@ def _generators(seeds: Integers | None, batch: int) -> list[random.Random]:
     return [random.Random(number % 2**64) for number in numbers]
 
 
-def _for_each_row(name: str, value: Any, batch: int) -> Any:
+def _for_each_row(name: str, value: Any, prompts: Tensor) -> Any:
     """Takes [B, 1] too, which is how `log_probs` wants the same values for [B, length, V]."""
     if not isinstance(value, Tensor):
         return value
+    batch = len(prompts)
     if value.shape not in ((), (1,), (1, 1), (batch,), (batch, 1)):
         raise ValueError(
             f"rollout: {name} must have one value for each of {batch} rows, got {list(value.shape)}"
         )
-    return value.flatten().expand(batch)
+    return value.to(prompts.device).flatten().expand(batch)

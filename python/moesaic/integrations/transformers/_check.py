@@ -1,8 +1,10 @@
 """Decides whether a replacement computes what a module does, by running both."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
@@ -12,12 +14,13 @@ from torch import Tensor
 
 from ._exact import exact_replacements_for
 from ._models import known_class, replacements_for
-from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn, without_onednn
+from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn
 from ._swap import SWAP_ATTRIBUTE, Swap
-from ._wrappers import is_stock, reaches_class_forward, without_grad_mode
+from ._wrappers import is_stock, reaches_class_forward, without_grad_mode, without_hub_layer
 
 # Both sides compute in fp32, and differ by about a tenth of this.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-5
+_ONEDNN_LOCK = threading.Lock()
 
 
 def candidates_for(cls: type, is_exact: bool) -> Sequence[Replacement]:
@@ -45,10 +48,22 @@ def checked_swap(module: Module, base: Any, is_exact: bool = False) -> Swap:
 def check_by_trial(module: Module, swap: Swap) -> None:
     """Raises `CannotSwap` unless the swap's original and its replacement agree."""
     # Autocast, grad mode, the default device and dispatch modes belong to a thread. A new one has none.
-    with without_onednn(), ThreadPoolExecutor(1) as thread:
+    with _without_onednn(), ThreadPoolExecutor(1) as thread:
         reason = thread.submit(_find_difference, module, swap).result()
     if reason is not None:
         raise CannotSwap(reason)
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Under `set_float32_matmul_precision("medium")`, oneDNN may round fp32 products to bf16."""
+    onednn: Any = torch.backends.mkldnn
+    with _ONEDNN_LOCK:
+        was_enabled, onednn.enabled = onednn.enabled, False
+        try:
+            yield
+        finally:
+            onednn.enabled = was_enabled
 
 
 def _describe(module: Module, base: Any, replacement: Replacement, is_exact: bool) -> Swap:
@@ -78,7 +93,7 @@ def _stock_method(module: Module, name: str) -> Any:
 
 def _stock_function(modeling: ModuleType, name: str) -> Any:
     function = getattr(modeling, name, None)
-    if not is_stock(function):
+    if not is_stock(without_hub_layer(function)):
         raise CannotSwap(f"the {name} that it calls is not transformers' own")
     return function
 

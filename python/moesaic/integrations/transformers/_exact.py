@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import nn
 
-from . import _attention, _dense, _experts, _lora
+from . import _attention, _dense, _experts, _lora, _rope
 from ._models import replacements_for
 from ._replacement import Module, Replacement, inexact, no_trial, refused
 from ._replay import is_model_class
@@ -30,14 +30,19 @@ _PREFIXES = {
 
 # For a module that only calls others, and adds or scales their results. That is exact as it stands.
 _UNCHANGED = Replacement(CARRIER, no_change, no_trial)
-_ROLES = {
-    "Model": _attention.BACKBONE,
-    "Attention": _attention.ATTENTION,
-    "RotaryEmbedding": _attention.ROTARY,
-    "MLP": _dense.MLP,
-    "DecoderLayer": _UNCHANGED,
-    "SparseMoeBlock": _UNCHANGED,
-    "MoE": _UNCHANGED,
+_ROLES: dict[str, Sequence[Replacement]] = {
+    "Model": [_attention.BACKBONE],
+    "Attention": [_attention.ATTENTION],
+    "RotaryEmbedding": _rope.TABLES,
+    "MLP": [_dense.MLP],
+    "DecoderLayer": [_UNCHANGED],
+    "SparseMoeBlock": [_UNCHANGED],
+    "MoE": [_UNCHANGED],
+}
+# Classes that need more than their role's replacement. No trial could rule out a clamp such as OLMoE's.
+_CLASSES: dict[str, Sequence[Replacement]] = {"Qwen2MoeSparseMoeBlock": [_dense.QWEN2_BLOCK]} | {
+    f"{name}Attention": [_attention.LLAMA_STYLE, _attention.ATTENTION]
+    for name in ("GraniteMoe", "Llama", "Mixtral", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 }
 # The model's own activation would round by the batch, as `_dense` explains.
 _OTHER_EXPERTS = refused(_experts.KIND, "it is not a plain SwiGLU")
@@ -68,11 +73,11 @@ def exact_replacements_for(cls: type) -> Sequence[Replacement]:
         ]
     if issubclass(cls, nn.Linear):
         return [_dense.LINEAR]
-    if getattr(_known_class(cls), "__name__", None) == "Qwen2MoeSparseMoeBlock":
-        return [_dense.QWEN2_BLOCK]
+    if (name := getattr(_known_class(cls), "__name__", None)) in _CLASSES:
+        return _CLASSES[name]
     role = _role(cls)
     if role in _ROLES:
-        return [_ROLES[role]]
+        return _ROLES[role]
     return [_UNCHANGED] if role is not None and is_model_class(cls) else []
 
 

@@ -4,6 +4,7 @@ Plain SwiGLU experts are one call of `experts`. Any others, and those with LoRA 
 `grouped_linear` and the module's own activation and norm.
 """
 
+import functools
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from moesaic import _ops
+from moesaic._ops.gemm import autocast
+from moesaic._ops.lora import Adapter, with_adapters
 
 from . import _fp8
 from ._replacement import CannotSwap, Forward, Module, Random, Replacement, StandIn, refused
@@ -20,8 +23,8 @@ from ._replacement import CannotSwap, Forward, Module, Random, Replacement, Stan
 KIND = "experts"
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
-Adapters = Mapping[str, Sequence[tuple[Tensor, Tensor, float]]]
-"""For each projection that has any: LoRA's A [E, r, K], its B [E, N, r] and its scale."""
+Adapters = Mapping[str, Sequence[Adapter]]
+"""For each projection that has any."""
 
 _QUANTIZED = "its weights are quantized"
 _NO_INTERFACE = "it does not use transformers' experts interface"
@@ -45,13 +48,10 @@ def _local_ids(experts: Module, ids: Tensor) -> Tensor:
 def project(experts: Module, name: str, rows: Tensor, offsets: Tensor, adapters: Adapters) -> Tensor:
     """One of the module's projections, with its bias and its adapters, of rows that are sorted by expert."""
     bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    result = _ops.grouped_linear(rows, _weight(experts, name), offsets, bias=bias)
-    for a, b, scale in adapters.get(name, ()):
-        thin = _ops.grouped_linear(rows, a.to(result.dtype), offsets)
-        b = b.to(result.dtype, memory_format=torch.contiguous_format)
-        # `add(alpha=scale)` rounds the last elements of a 16-bit tensor differently from the others.
-        result = result + _ops.grouped_linear(thin * scale, b, offsets)
-    return result
+    product = functools.partial(
+        _ops.grouped_linear, weight=_weight(experts, name), offsets=offsets, bias=bias
+    )
+    return with_adapters(product, rows, adapters.get(name, ()), offsets)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class _Experts:
     ) -> Tensor:
         plan = _ops.plan_dispatch(ids, experts.num_experts)
         first = "gate_up_proj" if experts.has_gate else "up_proj"
-        rows = project(experts, first, _ops.dispatch(x, plan), plan.offsets, adapters)
+        rows = project(experts, first, _ops.dispatch(autocast(x), plan), plan.offsets, adapters)
         rows = project(experts, "down_proj", self._activate(experts, rows), plan.offsets, adapters)
         if _has_norm(experts):
             # An unused row gets some valid id. Its result is never read.

@@ -188,6 +188,8 @@ def _unlisted(cls: type) -> Sequence[Replacement]:
     """The candidates for the kinds that are named alike in all modeling files."""
     if _lora.is_wrapper_class(cls):
         return [_lora.WRAPPER]
+    if _lora.is_linear_wrapper_class(cls):
+        return [_lora.LINEAR_WRAPPER]
     for base in cls.__mro__:
         file, name = base.__module__, base.__name__
         if file == _fp8.FILE and name == "FP8Experts":

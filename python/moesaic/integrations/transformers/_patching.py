@@ -81,10 +81,6 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
     check_is_module(model)
     if mode not in tuple(_KINDS):
         raise ValueError(f"mode: expected 'routing', 'fast' or 'exact', got {mode!r}")
-    if mode != "routing" and any(parameter.is_cuda for parameter in model.parameters()):
-        raise ValueError(
-            f"mode: {mode!r} has no CUDA kernels, and this model is on a GPU; use mode='routing'"
-        )
     if mode != "routing" and any(parameter.dtype == torch.float64 for parameter in model.parameters()):
         raise ValueError(f"mode: {mode!r} has no float64 kernels, and this model has float64 weights")
     check_version()
@@ -103,13 +99,19 @@ def patch(model: nn.Module, mode: str = "routing") -> PatchReport:
         raise _nothing_to_swap(model, report)
     experts = {module for module, swap in swaps.items() if swap.replacement.kind == _experts.KIND}
     carriers = {module: carrier_swap() for module in _replay.carriers(model)}
-    swaps = carriers | _swaps_for_lora(model, experts, report) | swaps
+    watchers = (
+        [] if mode == "routing" else [module for module in model.modules() if _holds_linear_layers(module)]
+    )
+    carriers |= {module: carrier_swap() for module in watchers}
+    swaps = carriers | _swaps_for_lora(model, experts, watchers, report) | swaps
     if mode == "exact":
         _exact.check_plan(model, swaps, report.reasons)
     classes = {module: _subclass.class_for(module) for module in swaps}
 
     for module, swap in swaps.items():
         _subclass.install(module, swap, classes[module])
+    for module in watchers:
+        setattr(module, _lora.WATCHES, True)
     for module in filter(is_parallelized, experts):
         _interface.select(module)
     for language_model, loss in losses.items():
@@ -137,6 +139,8 @@ def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bo
             _lm_loss.remove(module)
         # PEFT's wrapper may have been swapped after `patch`, so it goes with the experts inside it.
         if (swap := swap_of(module)) and is_chosen(swap_of(_lora.unwrapped(module)) or swap):
+            for wrapper in filter(swap_of, _linear_wrappers(module)):
+                _subclass.remove(wrapper)
             _subclass.remove(module)
             _interface.deselect(module)
     for module in model.modules():
@@ -175,11 +179,23 @@ def _checked_losses(model: nn.Module, mode: str, report: PatchReport) -> dict[Mo
     return losses
 
 
-def _swaps_for_lora(model: nn.Module, experts: set[nn.Module], report: PatchReport) -> dict[nn.Module, Swap]:
-    """PEFT's wrappers of these experts, and the blocks that hold them, which notice later wrappers."""
-    swaps = {}
+def _holds_linear_layers(module: nn.Module) -> bool:
+    """Of transformers' modules, those in which PEFT has wrapped a linear layer, or could."""
+    has_any = _linear_wrappers(module) or any(isinstance(child, nn.Linear) for child in module.children())
+    return bool(has_any) and _replay.is_from_transformers(module) and reaches_class_forward(module)
+
+
+def _linear_wrappers(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.children() if _lora.is_linear_wrapper_class(base_class(child))]
+
+
+def _swaps_for_lora(
+    model: nn.Module, experts: set[nn.Module], watchers: list[nn.Module], report: PatchReport
+) -> dict[nn.Module, Swap]:
+    """PEFT's wrappers of these experts and in these watchers, and the blocks that notice later wrappers."""
+    swaps, linear = {}, {wrapper for module in watchers for wrapper in _linear_wrappers(module)}
     for name, module in model.named_modules():
-        if module not in experts and _lora.unwrapped(module) in experts:
+        if module in linear or (module not in experts and _lora.unwrapped(module) in experts):
             with report._skipping(name):
                 swaps[module] = _swap_for(module, _lora.WRAPPER.kind)
         elif any(_lora.unwrapped(child) in experts for child in module.children()):

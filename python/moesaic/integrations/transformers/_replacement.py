@@ -1,12 +1,9 @@
 """The terms in which each kind of replacement is written."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 Module = Any  # a transformers module, whose attributes a type checker cannot know
@@ -68,21 +65,6 @@ def refused(kind: str, reason: str) -> Replacement:
         raise CannotSwap(reason)
 
     return Replacement(kind, refuse, refuse, routes_tokens=kind == "router")
-
-
-_ONEDNN_LOCK = threading.Lock()
-
-
-@contextlib.contextmanager
-def without_onednn() -> Iterator[None]:
-    """Under `set_float32_matmul_precision("medium")`, oneDNN may round fp32 products to bf16."""
-    onednn: Any = torch.backends.mkldnn
-    with _ONEDNN_LOCK:
-        was_enabled, onednn.enabled = onednn.enabled, False
-        try:
-            yield
-        finally:
-            onednn.enabled = was_enabled
 
 
 class StandIn:

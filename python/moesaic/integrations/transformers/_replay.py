@@ -68,7 +68,7 @@ def carriers(model: Module) -> list[Module]:
     layer_classes = {type(module) for module in path if _is_layer(module)}
     layers = [module for module in model.modules() if type(module) in layer_classes]
     return [
-        module for module in path + layers if _is_from_transformers(module) and reaches_class_forward(module)
+        module for module in path + layers if is_from_transformers(module) and reaches_class_forward(module)
     ]
 
 
@@ -155,7 +155,7 @@ def _check_ids(routing: Any, layers: int) -> None:
 def _check_swapped(model: Module, path: list[Module]) -> None:
     for module in path:
         swap = swap_of(module)
-        if swap is None and _is_from_transformers(module) and not _is_model(module):
+        if swap is None and is_from_transformers(module) and not _is_model(module):
             cause = "patch skipped it, or it was added or unpatched since"
         elif swap is not None and swap.replacement.routes_tokens and not swap.holds(module):
             cause = "code that its kernel would bypass has been replaced or hooked since patch"
@@ -190,7 +190,7 @@ def is_model_class(cls: type) -> bool:
     return issubclass(cls, PreTrainedModel)
 
 
-def _is_from_transformers(module: Module) -> bool:
+def is_from_transformers(module: Module) -> bool:
     """PEFT's wrapper also has a base from transformers, but none from a modeling file."""
     return any(cls.__module__.startswith(_MODELING_FILES) for cls in type(module).__mro__)
 

@@ -51,7 +51,7 @@ class _Generated:
     def __setattr__(self, name: str, value: Any) -> None:
         """This is how PEFT puts a wrapper in place of a submodule."""
         super().__setattr__(name, value)
-        if isinstance(value, nn.Module) and _lora.is_wrapper_class(type(value)):
+        if isinstance(value, nn.Module) and _needs_swap(self, value):
             _swap_new_wrapper(value)
 
 
@@ -62,15 +62,23 @@ class _GeneratedModel(_Generated):
         return super()._validate_model_kwargs(model_kwargs)  # type: ignore[misc]
 
 
+def _needs_swap(parent: Module, module: Module) -> bool:
+    """Whether it is a wrapper of PEFT's that has just been put around swapped experts or a linear layer."""
+    if swap_of(module) is not None:
+        return False
+    if _lora.is_wrapper_class(type(module)):
+        inner = swap_of(module.get_base_layer())
+        return inner is not None and inner.replacement.kind == _experts.KIND
+    return _lora.WATCHES in vars(parent) and _lora.is_linear_wrapper_class(type(module))
+
+
 def _swap_new_wrapper(wrapper: Module) -> None:
     """Adding an adapter gives no report, so a wrapper that cannot be swapped is named in a warning."""
-    inner = swap_of(wrapper.get_base_layer())
-    if inner is None or inner.replacement.kind != _experts.KIND or swap_of(wrapper) is not None:
-        return
     try:
         install(wrapper, checked_swap(wrapper, base_class(wrapper)), class_for(wrapper))
     except CannotSwap as reason:
-        warnings.warn(f"moesaic leaves a LoRA adapter of the experts to PEFT: {reason}", stacklevel=1)
+        adapted = "the experts" if _lora.is_wrapper_class(type(wrapper)) else "a linear layer"
+        warnings.warn(f"moesaic leaves a LoRA adapter of {adapted} to PEFT: {reason}", stacklevel=1)
 
 
 def ensure_exact(model: Module) -> None:
@@ -120,6 +128,7 @@ def install(module: Module, swap: Swap, cls: type) -> None:
 def remove(module: Module) -> None:
     """Our class stays, with no effect, if someone has since derived from it (as FSDP2 does) or edited it."""
     delattr(module, SWAP_ATTRIBUTE)
+    module.__dict__.pop(_lora.WATCHES, None)
     cls = type(module)
     if "_moesaic_base" in vars(cls) and cls.forward is cls._moesaic_forward:
         _set_class(module, cls._moesaic_base)

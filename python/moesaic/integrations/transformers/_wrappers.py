@@ -5,6 +5,7 @@ import inspect
 import types
 from typing import Any
 
+from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ._replacement import Module
@@ -31,6 +32,15 @@ def without_grad_mode(function: Any) -> Any:
     """The function inside a decorator such as `torch.no_grad()`, or else the function itself."""
     written_in = getattr(function, "__globals__", {}).get("__name__")
     return function.__wrapped__ if written_in == "torch.utils._contextlib" else function
+
+
+def without_hub_layer(function: Any) -> Any:
+    """If Hugging Face's `kernels` is installed, it turns some functions into modules that call them."""
+    if isinstance(function, nn.Module) and reaches_class_forward(function):
+        forward = type(function).forward
+        if forward.__globals__["__name__"].startswith("kernels."):
+            return inspect.getclosurevars(forward).nonlocals.get("func")
+    return function
 
 
 def holds_class_forward(module: Module, slot: str) -> bool:
