@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-from support.calls import cpu_only
 
 import moesaic
 from moesaic._cli import main
@@ -61,7 +60,6 @@ def test_the_command_prints_and_stores_its_figures(device, tmp_path, capsys):
         assert actual == pytest.approx(expected, rel=0.01, abs=0.005)
 
 
-@cpu_only
 @pytest.mark.parametrize("shape", shapes.SHAPES)
 def test_each_variant_runs_what_it_names(shape, device, narrow, monkeypatch):
     seen = set()
@@ -70,15 +68,21 @@ def test_each_variant_runs_what_it_names(shape, device, narrow, monkeypatch):
         monkeypatch.setattr(moesaic._ops, name, lambda *a, f=function, n=name, **k: seen.add(n) or f(*a, **k))
     for variant, expected in (("unpatched", set()), ("routing", {"route"}), ("fast", {"route", "experts"})):
         seen.clear()
-        results = measure(shape, variant)
+        results = measure(shape, variant, device)
         assert [each.error for each in results] == [""] * 3 and all(each.figures for each in results)
         assert seen == expected
 
 
-@cpu_only
-def test_exact_mode_decodes_by_rollout(device, narrow, monkeypatch):
+@pytest.mark.parametrize("variant", ["exact", "exact-lora"])
+def test_exact_mode_decodes_by_rollout(device, variant, narrow, monkeypatch):
     monkeypatch.delattr(transformers.GenerationMixin, "generate")
-    assert all(each.figures for each in measure("qwen3-30b", "exact"))
+    assert [each.error for each in measure("qwen3-30b", variant, device) if each.figures] == [""] * 3
+
+
+def test_lora_has_the_unpatched_loss_and_other_gradients(device, narrow):
+    results = [measure("qwen3-30b", name, device, ["training"])[0] for name in ("unpatched", "fast-lora")]
+    plain, adapted = (each.figures for each in runner.checked(results))
+    assert 0 < adapted.gradient_norm < 0.9 * plain.gradient_norm
 
 
 @pytest.mark.parametrize("kind", steps.STEPS)

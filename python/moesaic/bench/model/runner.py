@@ -86,15 +86,16 @@ def checked(results: Sequence[Result]) -> Iterator[Result]:
     """A training step loses its figures unless its loss and its gradient's norm are the unpatched model's."""
     expected = baselines(results)
     for result in results:
-        if result.figures and (wrong := _difference(result.figures, expected.get(result.step))):
+        if result.figures and (wrong := _difference(result, expected.get(result.step))):
             yield replace(result, figures=None, error=f"wrong result: {wrong}")
         else:
             yield result
 
 
-def _difference(actual: Figures, expected: Figures | None) -> str | None:
-    for name in ("loss", "gradient_norm"):
-        got, want = getattr(actual, name), getattr(expected, name, None)
+def _difference(result: Result, expected: Figures | None) -> str | None:
+    """A new adapter changes no result, but only it has gradients."""
+    for name in ("loss", "gradient_norm") if VARIANTS[result.variant].trains_all_weights else ("loss",):
+        got, want = getattr(result.figures, name), getattr(expected, name, None)
         if want is not None and not abs(got - want) <= _AGREEMENT * want:
             return f"its {name.replace('_', ' ')} is {got:.4g}, and the unpatched model's {want:.4g}"
     return None

@@ -17,6 +17,7 @@ STEPS = ("training", "decoding")
 # The first call compiles and tunes. On a GPU the next two record CUDA graphs.
 _WARM_UPS = {"cpu": 1, "cuda": 3}
 _REPEATS = {"cpu": 3, "cuda": 7}
+_FIRST_TOKENS = 3  # One comes from the prompt's pass, and the next may record a graph.
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,11 @@ def _train(model: Model, forward: Model, batch: int, length: int) -> Figures:
 
 
 def _decode(decoder: Decoder, sizes: Sizes, batch: int, model: Model) -> Figures:
-    """The first token comes from the prompt's pass, so the time for one token is taken off that for more."""
+    """The time for the first few tokens is taken off that for more."""
     model.eval().zero_grad()
     prompts = _tokens(model, batch, sizes.prompt)
-    calls = [functools.partial(decoder, model, prompts, count) for count in (1 + sizes.new_tokens, 1)]
+    counts = (_FIRST_TOKENS + sizes.new_tokens, _FIRST_TOKENS)
+    calls = [functools.partial(decoder, model, prompts, count) for count in counts]
     (whole_ms, prompt_ms), peak = _measure(calls, model.device)
     if whole_ms <= prompt_ms:
         raise RuntimeError("the prompt's time varied by more than the new tokens took; raise --new-tokens")

@@ -13,6 +13,7 @@ import moesaic
 from .shapes import Model
 
 TOP_P = 0.95
+LORA_RANK = 16
 Decoder = Callable[[Model, Tensor, int], object]
 """Samples so many new tokens after each prompt."""
 
@@ -31,6 +32,19 @@ def _patch(mode: str) -> Callable[[Model], None]:
             moesaic.patch(model, mode)
         except ValueError as refusal:
             raise NotAvailable(str(refusal)) from None
+
+    return patch
+
+
+def _patch_with_lora(mode: str) -> Callable[[Model], None]:
+    """PEFT puts its adapters into the model itself. Its wrapper, which is dropped, only passes calls on."""
+
+    def patch(model: Model) -> None:
+        if importlib.util.find_spec("peft") is None:
+            raise NotAvailable("PEFT is not installed: pip install peft")
+        peft = importlib.import_module("peft")
+        _patch(mode)(model)
+        peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
 
     return patch
 
@@ -79,6 +93,7 @@ class Variant:
     trainer: Callable[[Model], Model] | None = _as_it_is
     """Gives what a training step calls. None leaves that step out."""
     decoder: Decoder | None = _generate
+    trains_all_weights: bool = True
 
 
 BASELINE = "unpatched"
@@ -90,5 +105,7 @@ VARIANTS = {
     "routing": Variant(_patch("routing")),
     "fast": Variant(_patch("fast")),
     "fast-compiled": Variant(_patch("fast"), trainer=torch.compile, decoder=_generate_compiled),
+    "fast-lora": Variant(_patch_with_lora("fast"), trains_all_weights=False),
     "exact": Variant(_patch("exact"), decoder=_rollout),
+    "exact-lora": Variant(_patch_with_lora("exact"), decoder=_rollout, trains_all_weights=False),
 }
