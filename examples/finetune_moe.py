@@ -1,4 +1,4 @@
-"""Fine-tunes a mixture-of-experts checkpoint on a text, with LoRA and transformers' Trainer, on the CPU.
+"""Fine-tunes a mixture-of-experts checkpoint on a text, with LoRA and transformers' Trainer.
 
     python examples/finetune_moe.py FILE
     torchrun --standalone --nproc-per-node 2 examples/finetune_moe.py FILE
@@ -79,7 +79,7 @@ def shard(model: peft.PeftModel, settings: transformers.TrainingArguments) -> No
 def training_settings(arguments: argparse.Namespace) -> transformers.TrainingArguments:
     return transformers.TrainingArguments(
         output_dir=arguments.output,
-        use_cpu=True,  # Fast mode has no CUDA kernels.
+        use_cpu=arguments.device == "cpu",
         max_steps=arguments.steps,
         per_device_train_batch_size=arguments.batch,
         per_device_eval_batch_size=arguments.batch,
@@ -98,7 +98,8 @@ def training_settings(arguments: argparse.Namespace) -> transformers.TrainingArg
 def make_trainer(arguments: argparse.Namespace) -> transformers.Trainer:
     settings = training_settings(arguments)  # This also joins the ranks.
     training, held_out = read_windows(arguments.file, arguments.model, arguments.length)
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
+    dtype = arguments.dtype or ("bfloat16" if arguments.device == "cuda" else "float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
     transformers.set_seed(settings.seed)  # Every rank must start from the same adapter.
     model = with_lora(model, arguments.rank)
     report = "unpatched" if arguments.unpatched else moesaic.patch(model, mode="fast")
@@ -149,7 +150,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--length", type=int, default=256, help="tokens in a window")
     add("--rank", type=int, default=8, help="of the LoRA adapters")
     add("--learning-rate", type=float, default=3e-4)
-    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the frozen weights")
+    add("--dtype", choices=("float32", "bfloat16"), help="of the frozen weights (default: bfloat16 on a GPU)")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--checkpointing", action="store_true", help="recompute activations, to save memory")
     add("--unpatched", action="store_true", help="train without moesaic, to compare")
     return parser

@@ -72,7 +72,7 @@ def train(trainer_class: type, steps: int, arguments: argparse.Namespace) -> Any
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     settings = trl.GRPOConfig(
         output_dir=str(arguments.output),
-        use_cpu=True,  # Exact mode has no CUDA kernels.
+        use_cpu=arguments.device == "cpu",
         max_steps=steps,
         learning_rate=arguments.learning_rate,
         per_device_train_batch_size=16,
@@ -128,6 +128,9 @@ def main() -> None:
     parser.add_argument("--stock-steps", type=int, default=2, help="steps of TRL's own trainer; 0 for none")
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     parser.add_argument("--output", type=Path, default=Path("grpo"), help="gets the adapter and the plot")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     arguments = parser.parse_args()
 
     trainer = train(GRPOTrainer, arguments.steps, arguments)

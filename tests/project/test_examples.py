@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.calls import gpu_only
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +68,7 @@ def finetune_options(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
     # 32 of its 36 windows are trained on, so no batch is short.
     (tmp_path / "text").write_text(" ".join(str(1 + i % 30) for i in range(36 * 16)))
-    steps = ("--steps", 10, "--length", 16, "--learning-rate", 0.01)
+    steps = ("--steps", 10, "--length", 16, "--learning-rate", 0.01, "--device", "cpu")
     return tmp_path / "text", "--model", tmp_path / "model", *steps
 
 
@@ -105,6 +106,14 @@ def test_finetune_moe_learns_the_same_unpatched_patched_and_sharded(
         assert sum("experts" in key for key in trained) == 4
 
 
+@gpu_only
+def test_finetune_moe_learns_in_bf16(device, finetune_options, tmp_path, monkeypatch, capsys):
+    finetune_here(monkeypatch, *finetune_options, "--batch", 4, "--output", tmp_path, "--device", device)
+    output = capsys.readouterr().out
+    before, after = numbers("(?:before|after)", output)
+    assert "experts x 2" in output and after < before - 0.3
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(["--length", 400], "has 576 tokens"), (["--steps", 0], "--steps must be 1 or more")],
@@ -134,12 +143,12 @@ def test_the_traffic_benchmark_counts_what_is_sent():
         assert (int(their_collectives), int(their_sent)) == (2, 8192 + 2)
 
 
-def test_grpo(tmp_path):
+def test_grpo(device, tmp_path):
     pytest.importorskip("trl")
     save = "from exact_models import build; from tiny_models import tokenizer; import sys\n"
     save += "for each in (build('llama'), tokenizer()): each.save_pretrained(sys.argv[1])"
     python("-c", f"import sys; sys.path[:0] = [{str(ROOT / 'tests/models')!r}]\n{save}", tmp_path)
-    options = ("--steps", 2, "--stock-steps", 1, "--output", tmp_path / "output")
+    options = ("--steps", 2, "--stock-steps", 1, "--device", device, "--output", tmp_path / "output")
     output = python(ROOT / "examples/grpo.py", "--model", tmp_path, *options)
     assert numbers("with moesaic:", output) == [0] and numbers("with TRL:", output)[0] > 0
     assert {"grpo.png", "adapter_model.safetensors"} <= {
