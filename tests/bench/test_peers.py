@@ -10,10 +10,11 @@ import moesaic
 from moesaic.bench import runner
 from moesaic.bench.agreement import Mismatch
 from moesaic.bench.case import Case
+from moesaic.bench.families._layers import Fp8Layer, Layer, Training
 from moesaic.bench.families.log_probs import LogProbs
 from moesaic.bench.families.mhc import Post, PostCollapse
 from moesaic.bench.families.routing import PlanDispatch
-from moesaic.bench.peers import PEERS, quack, tile_kernels, torch_topk
+from moesaic.bench.peers import PEERS, composed, quack, tile_kernels, torch_topk
 from moesaic.bench.peers.peer import Form, Peer
 from moesaic.bench.results import Run
 from moesaic.bench.workload import Backward
@@ -94,6 +95,19 @@ def test_a_peer_may_accumulate_into_the_gradient_of_the_residual(monkeypatch):
 
 def test_a_backward_pass_has_no_peers_where_its_forward_pass_has_none():
     assert not list(tile_kernels.PEER.forms_of(Backward(Post(8, 256, dtype=torch.float16))))
+
+
+@pytest.mark.parametrize("workload", [Layer(40, 128, 32, 16), Training(Layer(40, 128, 32, 16))])
+def test_a_peers_experts_follow_our_router(workload):
+    [form] = composed.PEER.forms_of(workload)
+    check(form, workload)
+
+
+def test_a_peer_without_fp8_is_left_out_of_those_cases():
+    layer = Fp8Layer(4, 128, 128, 16)
+    [form] = composed.PEER.forms_of(layer)
+    assert form.bind(layer.inputs()) is None
+    assert not list(composed.PEER.forms_of(Training(layer)))
 
 
 def test_quacks_cluster_is_halved_only_where_a_block_would_be_empty():

@@ -4,14 +4,15 @@ import dataclasses
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from moesaic.bench import catalog, report
 from moesaic.bench.agreement import Mismatch, require_similar
-from moesaic.bench.families.experts import Fp8Experts
+from moesaic.bench.families._layers import Fp8Experts, Fp8Layer, Layer, Training
 from moesaic.bench.families.log_probs import OneRank
 from moesaic.bench.results import Result, Run
 from moesaic.bench.settings import Setting
-from moesaic.bench.workload import Backward, map_tensors, tensors_in
+from moesaic.bench.workload import Backward, kept_bytes, map_tensors, tensors_in
 
 SMALL = {"tokens": 40, "hidden": 256, "vocabulary": 1000, "layers": 2, "capacity": 48, "sequences": 4}
 SMALL |= {"outputs": 48, "intermediate": 32}
@@ -33,7 +34,7 @@ def shrink(workload):
 
 
 def cases(device_type):
-    return catalog.select(device_type, [], [], quick=False)
+    return [case for _, case in catalog.all_cases(device_type)]
 
 
 WORKLOADS = {shrink(case.workload).label: shrink(case.workload) for case in cases("cuda") + cases("cpu")}
@@ -100,13 +101,57 @@ def test_fewest_bytes(label, expected):
 def test_labels_are_unique_and_every_family_has_a_quick_case(device_type):
     labels = [case.workload.label for case in cases(device_type)]
     assert len(set(labels)) == len(labels)
-    families = set(catalog.FAMILIES) - ({"experts", "sampling"} if device_type == "cuda" else set())
+    families = set(catalog.FAMILIES) - ({"sampling"} if device_type == "cuda" else set())
     assert {family for family, case in catalog.all_cases(device_type) if case.quick} == families
 
 
 def test_a_filter_selects_only_what_matches():
     chosen = catalog.select("cuda", [], ["Mixtral"], quick=False)
     assert [case.workload.label for case in chosen] == ["route 65536x8 Mixtral"]
+
+
+def test_long_cases_run_only_when_asked_for():
+    def labels(ops, texts):
+        return {case.workload.label for case in catalog.select("cuda", ops, texts, quick=False)}
+
+    long = "experts 32768x7168 DeepSeek"
+    assert long not in labels([], []) and "experts 8192x2048 Qwen" in labels([], [])
+    assert long in labels(["experts"], []) and long in labels([], ["DeepSeek"])
+
+
+def test_only_long_matrix_work_on_a_gpu_counts_as_limited_by_power():
+    gpu, cpu = torch.device("cuda"), torch.device("cpu")
+    few, many = (Layer(tokens, 2048, 768, 128) for tokens in (128, 8192))
+    assert many.is_power_limited(gpu) and Training(many).is_power_limited(gpu)
+    assert not few.is_power_limited(gpu) and not many.is_power_limited(cpu)
+
+
+@pytest.mark.parametrize(("load", "least", "most"), [("random", 1, 1.3), ("Zipf", 8, 16), ("hot", 15, 16)])
+def test_the_busiest_experts_load_over_the_mean(load, least, most):
+    layer = Layer(4096, 8, 8, 128, load=load)
+    counts = layer.routed(layer.inputs())["ids"].flatten().bincount()
+    assert least <= counts.max() / (4096 * 8 / 128) <= most
+
+
+def test_kept_memory_counts_each_storage_once_and_no_input():
+    x = torch.randn(1000, requires_grad=True)
+
+    def call():
+        y = x.exp()  # saves y
+        return (x * y).sum() + y[:10].square().sum()
+
+    assert kept_bytes(call, {"x": x}) == 4000
+
+
+def test_even_products_do_the_layers_work_and_exist_only_for_even_16_bit_cases():
+    layer = Layer(64, 128, 128, 16)
+    for workload in (layer, Training(layer)):
+        products = workload.even_products(workload.inputs())
+        with FlopCounterMode(display=False) as counter:
+            products()
+        assert counter.get_total_flops() == workload.flops
+    for other in (Fp8Layer(64, 128, 128, 16), dataclasses.replace(layer, load="hot")):
+        assert other.even_products(other.inputs()) is None
 
 
 def test_a_peer_may_round_differently_but_not_compute_something_else():

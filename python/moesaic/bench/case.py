@@ -10,5 +10,7 @@ class Case:
     workload: Workload
     quick: bool = False
     """Part of `--quick`."""
+    on_request: bool = False
+    """Left out unless an operation or a label is named, to keep the default run short."""
     also_eager: bool = False
     """Time our call outside a graph too, where its host cost matters."""

@@ -48,6 +48,7 @@ def select(device_type: str, ops: Sequence[str], texts: Sequence[str], quick: bo
         if case.workload.op in named
         and (not texts or any(text in case.workload.label for text in texts))
         and (case.quick or not quick)
+        and (ops or texts or not case.on_request)
     ]
     if not chosen:
         raise ValueError(f"no {device_type} case passes these filters")

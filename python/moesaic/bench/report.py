@@ -60,8 +60,7 @@ def _cells(run: Run, result: Result) -> dict[str, str]:
     us = result.us
     if us is None:
         return {"case": result.label, "µs": "FAILED"}
-    pytorch, peers = result.pytorch_us, result.peers
-    best_peer = min(peers, key=peers.__getitem__, default=None)
+    pytorch, peers, best_peer = result.pytorch_us, result.peers, result.best_peer
     return {
         "case": result.label,
         "µs": figure(us),
@@ -70,9 +69,15 @@ def _cells(run: Run, result: Result) -> dict[str, str]:
         "PyTorch µs": "" if pytorch is None else figure(pytorch),
         "speed-up": "" if pytorch is None else f"{figure(pytorch / us)}x",
         "best peer µs": "" if best_peer is None else f"{figure(peers[best_peer])} {best_peer}",
+        "even loads µs": "" if result.even_products_us is None else figure(result.even_products_us),
         "eager µs": "" if result.eager_us is None else figure(result.eager_us),
-        "extra MiB": "" if result.extra_bytes is None else figure(result.extra_bytes / _MIB),
+        "extra MiB": _mebibytes(result.extra_bytes),
+        "kept MiB": _mebibytes(result.kept_bytes),
     }
+
+
+def _mebibytes(count: int | None) -> str:
+    return "" if count is None else figure(count / _MIB)
 
 
 def _grid(run: Run, results: Sequence[Result]) -> list[list[str]]:
@@ -100,8 +105,10 @@ def _line(run: Run, result: Result) -> str:
         "µs": "{} us",
         "/ floor": "{}x floor",
         "speed-up": "{} PyTorch",
+        "even loads µs": "even loads {}",
         "eager µs": "eager {}",
         "extra MiB": "{} MiB extra",
+        "kept MiB": "{} MiB kept",
     }
     parts = [text.format(cells[title]) for title, text in formats.items() if cells[title]]
     parts += [f"{name} {figure(us)}" for name, us in result.peers.items()]

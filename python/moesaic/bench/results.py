@@ -28,9 +28,12 @@ class Result:
     eager_us: float | None = None
     moved_bytes: int = 0
     extra_bytes: int | None = None
+    kept_bytes: int | None = None
+    even_products_us: float | None = None
     contenders: dict[str, float] = field(default_factory=dict)
     """Each contender's fastest form."""
     forms: dict[str, float] = field(default_factory=dict)
+    contender_kept_bytes: dict[str, int] = field(default_factory=dict)
     contender_errors: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -46,6 +49,10 @@ class Result:
     @property
     def peers(self) -> dict[str, float]:
         return {name: us for name, us in self.contenders.items() if name not in PYTORCH}
+
+    @property
+    def best_peer(self) -> str | None:
+        return min(self.peers, key=self.peers.__getitem__, default=None)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from .case import Case
 from .peers import PEERS
 from .peers.peer import Form
 from .results import PYTORCH, Result, Run
-from .workload import Function, Inputs, Workload, bytes_in, tensors_in
+from .workload import Function, Inputs, Workload, bytes_in, kept_bytes, tensors_in
 
 _SLOW_CALL_US = 5000  # past this, rotation changes nothing and a contender's replays would take long
 _ERROR_LENGTH = 200
@@ -60,14 +60,10 @@ def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[st
         with device:
             sets = workload.input_sets(timing.set_count(result.moved_bytes))
         _time_kernel(case, sets, device, result)
-        for name, form in _contenders(workload, baseline, peers, device):
-            full_name = f"{name} ({form.name})" if form.name else name
-            try:
-                if us := _time_contender(name, form, workload, sets, device):
-                    result.forms[full_name] = us
-                    result.contenders[name] = min(us, result.contenders.get(name, us))
-            except Exception as error:
-                result.contender_errors[full_name] = summarize(error)
+        for name, forms in _contenders(workload, baseline, peers, device):
+            _time_contender(name, forms, workload, sets, device, result)
+        if baseline != "none" and (products := list(filter(None, map(workload.even_products, sets)))):
+            result.even_products_us = _time_calls(workload, products, device)
     except Exception as error:
         result.error = summarize(error)
     return result, _device_works(device)
@@ -91,24 +87,33 @@ def _check(workload: Workload, device: torch.device, result: Result) -> None:
 
 
 def _time_kernel(case: Case, sets: Sequence[Inputs], device: torch.device, result: Result) -> None:
-    calls = [case.workload.bind(case.workload.kernel(), inputs) for inputs in sets]
-    result.us = case.workload.time_us(calls, device)
+    workload = case.workload
+    calls = [workload.bind(workload.kernel(), inputs) for inputs in sets]
+    result.us = _time_calls(workload, calls, device)
     if case.also_eager:
         result.eager_us = timing.eager_us(calls, device)
+    if workload.reports_kept_memory:
+        result.kept_bytes = kept_bytes(calls[0], sets[0])
+
+
+def _time_calls(workload: Workload, calls: Sequence[timing.Call], device: torch.device) -> float:
+    return (
+        timing.sustained_us(calls) if workload.is_power_limited(device) else workload.time_us(calls, device)
+    )
 
 
 def _contenders(
     workload: Workload, baseline: str, peers: Sequence[str], device: torch.device
-) -> Iterator[tuple[str, Form]]:
+) -> Iterator[tuple[str, list[Form]]]:
     pytorch = workload.pytorch()
     if pytorch is not None and baseline != "none":
-        yield "eager", _baseline(workload, pytorch)
+        yield "eager", [_baseline(workload, pytorch)]
         if baseline == "compiled":
             torch.compiler.reset()  # or the shapes of earlier cases use up the limit on recompilation
-            yield "compiled", _baseline(workload, torch.compile(pytorch, dynamic=False))
+            yield "compiled", [_baseline(workload, torch.compile(pytorch, dynamic=False))]
     for peer in PEERS:
         if peer.name in peers and peer.device_type == device.type:
-            yield from ((peer.name, form) for form in peer.forms_of(workload))
+            yield peer.name, list(peer.forms_of(workload))
 
 
 def _baseline(workload: Workload, function: Function) -> Form:
@@ -116,17 +121,54 @@ def _baseline(workload: Workload, function: Function) -> Form:
 
 
 def _time_contender(
-    name: str, form: Form, workload: Workload, sets: Sequence[Inputs], device: torch.device
+    name: str,
+    forms: Sequence[Form],
+    workload: Workload,
+    sets: Sequence[Inputs],
+    device: torch.device,
+    result: Result,
+) -> None:
+    """Tries every form briefly. Only the fastest gets the long timing of work that is limited by power."""
+    times: dict[Form, float] = {}
+    for form in forms:
+        full_name = f"{name} ({form.name})" if form.name else name
+        with _noting_errors(full_name, result):
+            if us := _time_form(form, workload, sets, device, is_peer=name not in PYTORCH):
+                times[form] = result.forms[full_name] = us
+    if not times:
+        return
+    best = min(times, key=times.__getitem__)
+    with _noting_errors(name, result):
+        long = workload.is_power_limited(device)
+        result.contenders[name] = timing.sustained_us(_bind_all(best, sets)) if long else times[best]
+        if workload.reports_kept_memory and device.type == "cuda":
+            result.contender_kept_bytes[name] = kept_bytes(_bind_all(best, sets[:1])[0], sets[0])
+
+
+@contextlib.contextmanager
+def _noting_errors(contender: str, result: Result) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        result.contender_errors[contender] = summarize(error)
+
+
+def _time_form(
+    form: Form, workload: Workload, sets: Sequence[Inputs], device: torch.device, is_peer: bool
 ) -> float | None:
-    """None if the contender has no such call."""
+    """None if the form does not take these inputs."""
     first = form.bind(sets[0])
     if first is None:
         return None
-    if name not in PYTORCH:
+    if is_peer:
         form.require_agreement(workload, sets[0], first)
     if device.type == "cuda" and timing.eager_us([first], device, seconds=0) > _SLOW_CALL_US:
         return timing.graph_us([first], replays=3)
-    return workload.time_us([first, *filter(None, map(form.bind, sets[1:]))], device)
+    return workload.time_us([first, *_bind_all(form, sets[1:])], device)
+
+
+def _bind_all(form: Form, sets: Sequence[Inputs]) -> list[timing.Call]:
+    return [call for inputs in sets if (call := form.bind(inputs))]
 
 
 def _device_works(device: torch.device) -> bool:

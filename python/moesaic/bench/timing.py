@@ -1,6 +1,7 @@
 """One timing method for every contender."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ _ROTATED_BYTES = 200_000_000  # four times an H100's L2
 _MAX_SETS = 32
 _WARM_REPLAYS = 3
 _SETTLED_BYTES_PER_SECOND = 200e9
+_SUSTAINED_US = 400_000
 _MIN_EAGER_CALLS = 3
 _MAX_EAGER_CALLS = 200
 _COPY_BYTES = {"cpu": 256 << 20, "cuda": 512 << 20}
@@ -28,18 +30,38 @@ def graph_us(
     calls: Sequence[Call], replays: int = 15, during: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> float:
     """Median microseconds per call when all are replayed as one CUDA graph, on the current side stream."""
-    for call in calls[:2]:
-        call()
-    _release_cached_memory()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        outputs = [call() for call in calls]  # held, so that the outputs rotate as well
+    graph, outputs = _capture(calls)
     for _ in range(_WARM_REPLAYS):
         _cuda_us(graph.replay)
     with during():
         times = [_cuda_us(graph.replay) for _ in range(replays)]
     del outputs
     return statistics.median(times) / len(calls)
+
+
+def sustained_us(calls: Sequence[Call]) -> float:
+    """As `graph_us` for work that is limited by power: the mean over 0.4 s, after as long to settle."""
+    graph, outputs = _capture(calls)
+    replays = math.ceil(_SUSTAINED_US / _cuda_us(graph.replay))
+
+    def burst() -> None:
+        for _ in range(replays):
+            graph.replay()
+
+    burst()
+    total = _cuda_us(burst)
+    del outputs
+    return total / (replays * len(calls))
+
+
+def _capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, list[object]]:
+    """The graph and its outputs. While those are held, they rotate as the inputs do."""
+    for call in calls[:2]:
+        call()
+    _release_cached_memory()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        return graph, [call() for call in calls]
 
 
 def _release_cached_memory() -> None:

@@ -1,12 +1,27 @@
 """Other libraries' kernels, timed beside ours when they are installed."""
 
-from . import flashinfer, liger, quack, sglang, tile_kernels, torch_topk, transformers, vllm
+from . import (
+    composed,
+    deep_gemm,
+    flashinfer,
+    liger,
+    quack,
+    sglang,
+    sonic_moe,
+    tile_kernels,
+    torch_topk,
+    transformers,
+    vllm,
+)
 
 PEERS = (
+    composed.PEER,
+    deep_gemm.PEER,
     flashinfer.PEER,
     liger.PEER,
     quack.PEER,
     sglang.PEER,
+    sonic_moe.PEER,
     tile_kernels.PEER,
     torch_topk.PEER,
     transformers.PEER,

@@ -1,8 +1,8 @@
 """A peer is a library with one or more forms of some of our operations."""
 
 import importlib.metadata
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,7 @@ from torch import Tensor
 
 from ..agreement import require_similar
 from ..timing import Call
-from ..workload import Backward, Function, Inputs, Workload, map_tensors, tensors_in
-
-Adapter = Callable[..., Call | None]
-"""Takes a workload's inputs, converts what the peer wants in another layout, and returns the call to time,
-whose outputs are in our order. Returns None for options that the peer does not have."""
+from ..workload import Adapter, Backward, Function, Inputs, Workload, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -53,9 +49,19 @@ class Peer:
         if not workload.has_peers:
             return
         if not isinstance(workload, Backward):
-            yield from (form for form in self.forms if form.op == workload.op)
+            own = (form for form in self.forms if form.op == workload.op)
+            yield from (replace(form, adapter=workload.adapt(form.adapter)) for form in own)
         elif workload.op in self.differentiable:
             yield Form(workload.op, partial(_bind_backward, workload, self.differentiable[workload.op]))
+
+
+def unquantized_experts(function: Function) -> Form:
+    """The form of a function that has the signature of `experts`, but takes no FP8 weights."""
+
+    def adapter(**arguments: Any) -> Call | None:
+        return partial(function, **arguments) if isinstance(arguments["down"], Tensor) else None
+
+    return Form("experts", adapter)
 
 
 def installed_version(distribution: str) -> str | None:

@@ -1,6 +1,7 @@
 """TileKernels 1.0, whose successors lack these: dispatch, combine, and hyper-connections for training."""
 
-from functools import partial
+import sys
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -14,8 +15,18 @@ from . import _mhc
 from .peer import Form, Peer
 
 
+@cache
+def _module(name: str) -> Any:
+    """It imports a module that TileLang 0.1.12 has moved."""
+    try:
+        import_module("tilelang.utils.target")
+    except ModuleNotFoundError:
+        sys.modules["tilelang.utils.target"] = import_module("tilelang.backend.target")
+    return import_module(f"tile_kernels.{name}")
+
+
 def _plan_dispatch(ids: Tensor, num_experts: int) -> Call:
-    plan, wide_ids = import_module("tile_kernels.moe").get_fused_mapping, ids.long()
+    plan, wide_ids = _module("moe").get_fused_mapping, ids.long()
 
     def call() -> tuple[Tensor, ...]:
         _, _, picks, slots, starts, _, counts, _ = plan(wide_ids, num_experts, ids.numel(), alignment=1)
@@ -26,11 +37,11 @@ def _plan_dispatch(ids: Tensor, num_experts: int) -> Call:
 
 def _dispatch(x: Tensor, plan: DispatchPlan) -> Call:
     """The picks stand in for each row's expert, of which it reads only the sign."""
-    return partial(import_module("tile_kernels.moe").expand_to_fused, x, plan.slots, plan.picks)
+    return partial(_module("moe").expand_to_fused, x, plan.slots, plan.picks)
 
 
 def _combine(rows: Tensor, weights: Tensor, plan: DispatchPlan) -> Call:
-    return partial(import_module("tile_kernels.moe").reduce_fused, rows, weights, plan.slots)
+    return partial(_module("moe").reduce_fused, rows, weights, plan.slots)
 
 
 class _SharedGradient(torch.autograd.Function):
@@ -52,7 +63,7 @@ class _SharedGradient(torch.autograd.Function):
 
 
 def _ops() -> Any:
-    return import_module("tile_kernels.modeling.mhc.ops")
+    return _module("modeling.mhc.ops")
 
 
 # Its tensors have a batch dimension. `squeeze` removes it, because the backward pass of an index copies.

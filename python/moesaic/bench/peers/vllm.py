@@ -1,4 +1,4 @@
-"""vLLM: hyper-connections. It turns on DeepGEMM and its dependent launches by itself."""
+"""vLLM: the expert layer and hyper-connections. It turns on DeepGEMM and its dependent launches by itself."""
 
 from importlib import import_module
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..timing import Call
-from . import _mhc
+from . import _mhc, _vllm_experts
 from .peer import Form, Peer
 
 _KERNELS = "vllm.model_executor.kernels.mhc"
@@ -63,6 +63,7 @@ PEER = Peer(
     "vLLM",
     "vllm",
     (
+        *_vllm_experts.FORMS,
         *_mhc.engine_forms(_mhc_kernels),
         Form("mhc_post_collapse", _cute_post_collapse, "CuTe"),
         Form("mhc_post_collapse", _triton_post_collapse, "Triton"),
