@@ -18,20 +18,36 @@ TITLES = {
     "routing": "Routing",
     "losses": "Router losses",
     "quantization": "Quantization",
+    "experts": "Experts, products and RMSNorm",
     "mhc": "Hyper-connections",
     "log_probs": "Log-probabilities",
+    "sampling": "Sampling and the head",
 }
 CHARTED = (
-    "mhc_post_pre 16x4096",
-    "mhc_post_pre 8192x4096",
-    "log_probs 16x151936 p0.9",
+    "experts 1x2048 Qwen",
+    "experts 128x2048 Qwen",
+    "experts 8192x2048 Qwen",
+    "experts 8192x2048 Qwen fwd+bwd",
+    "experts 1x2048 Qwen fp8",
+    "experts 8192x2048 Qwen fp8",
+    "experts 8192x7168 DeepSeek",
+    "experts 8192x7168 DeepSeek fp8",
+    "mhc_post_pre 16x4096 norm",
+    "mhc_post_pre 8192x4096 norm",
+    "mhc_post_pre 8192x4096 bwd",
+    "mhc_post_collapse 16x5120 norm",
+    "log_probs 16x151936",
     "log_probs 4096x151936",
-    "log_probs 4096x151936 p0.9",
+    "log_probs 4096x151936 k50 p0.9",
+    "sample 64x151936 p0.95",
     "route 16x256 groups",
     "route 65536x256 groups",
+    "route 65536x128 gpt-oss",
+    "plan_dispatch 8192x256 k8",
+    "combine 8192x7168 k8",
     "balance_loss 48x16384x128",
+    "quantize 16x7168",
     "quantize 8192x7168",
-    "swiglu_quantize 16x2048",
     "swiglu_quantize 8192x2048",
 )
 
@@ -44,8 +60,12 @@ def merge(runs: Sequence[Run]) -> tuple[Run, dict[str, Result]]:
     for run in runs:
         peers |= {name: version or peers.get(name) for name, version in run.peers.items()}
         for result in run.results:
-            earlier = results.get(result.label, result).contenders
-            results[result.label] = replace(result, contenders=earlier | result.contenders)
+            earlier = results.get(result.label, result)
+            results[result.label] = replace(
+                result,
+                contenders=earlier.contenders | result.contenders,
+                even_products_us=result.even_products_us or earlier.even_products_us,
+            )
     return replace(runs[-1], peers=peers), results
 
 
@@ -58,6 +78,8 @@ def sections(device_type: str, run: Run, results: dict[str, Result]) -> Iterator
     if device_type == "cpu":
         yield report.markdown(run, [result for members in by_family.values() for result in members])
         return
+    everything = [result for members in by_family.values() for result in members]
+    yield f"### Where another library is faster\n\n{report.losses_markdown(everything)}"
     for family, members in by_family.items():
         yield f"### {TITLES[family]}\n\n{report.markdown(run, members)}"
 
@@ -74,7 +96,8 @@ def main() -> None:
     tables = "\n\n".join(sections(arguments.device, run, results))
     files.write(page, f"{before}{marker}\n\n{tables}\n\n{marker}{after}".encode())
     if arguments.device == "cuda":
-        plot.draw(run, [results[label] for label in CHARTED if label in results], DOCS / "comparison.png")
+        charted = [results[label] for label in CHARTED if label in results]
+        plot.draw_best_peers(run, charted, DOCS / "comparison.png")
 
 
 if __name__ == "__main__":

@@ -168,6 +168,20 @@ def test_extra_memory_is_a_plain_figure():
     assert titles.endswith("| extra MiB |") and row.endswith("| 2.50 |")
 
 
+def test_losses_name_the_fastest_contender_and_leave_out_wins_and_ties():
+    contenders = {
+        "win": {"A": 12.0},
+        "tie": {"A": 9.95},
+        "loss": {"A": 9.0, "B": 8.0},
+        "slow": {"eager": 5.0},
+    }
+    results = [Result("op", label, us=10.0, contenders=times) for label, times in contenders.items()]
+    assert report.losses_markdown([*results, Result("op", "failed")]).splitlines()[2:] == [
+        "| loss | 10.0 | 8.00 B | 25% |",
+        "| slow | 10.0 | 5.00 PyTorch | 100% |",
+    ]
+
+
 def test_markdown_leaves_out_empty_columns():
     results = [Result("op", "a", us=2, moved_bytes=3 * 10**6), Result("op", "b", error="wrong result")]
     assert report.markdown(Run("", "", 3e6), results).splitlines() == [

@@ -43,6 +43,33 @@ def draw(run: Run, results: Sequence[Result], path: Path) -> None:
     _save(chart, path)
 
 
+def draw_best_peers(run: Run, results: Sequence[Result], path: Path) -> None:
+    """moesaic's speed over that of the fastest peer, with a bar for each case that has one."""
+    rows = [
+        (each.label, each.us, name, each.peers[name])
+        for each in results
+        if each.us and (name := each.best_peer)
+    ]
+    speeds = [theirs / ours for _, ours, _, theirs in rows]
+    chart = Figure(figsize=(10, 1.2 + _INCHES_PER_CASE * len(rows)), layout="constrained")
+    axes = chart.add_subplot()
+    colours = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
+    axes.barh(range(len(rows)), [speed - 1 for speed in speeds], left=1, color=colours, height=0.65)
+    for place, speed in enumerate(speeds):
+        axes.annotate(f" {figure(speed)}x", (max(speed, 1), place), va="center", fontsize="small")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(rows)), [label for label, *_ in rows])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    times = [f"{figure(ours)} µs; {name} {figure(theirs)}" for _, ours, name, theirs in rows]
+    axes.secondary_yaxis("right").set_yticks(range(len(rows)), times)
+    axes.set_xscale("log", base=2)
+    axes.set_xlim(min([0.8, *speeds]) / 1.1, max([2, *speeds]) * 1.7)
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%gx"))
+    axes.set_xlabel("moesaic's speed over the fastest peer's; red is a loss")
+    axes.set_title(run.hardware)
+    _save(chart, path)
+
+
 def draw_sweep(run: Run, sweep: Sequence[Series], path: Path) -> None:
     """Time per byte, with a row for each operation and a panel for each axis."""
     rows = len({series.op for series in sweep})

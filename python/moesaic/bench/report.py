@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from .case import Case
-from .results import Result, Run
+from .results import PYTORCH, Result, Run
 
 _MIB = 1 << 20
+_TIE = 0.01
 
 
 def follow(run: Run, results: Iterator[Result], cases: Sequence[Case]) -> Iterator[Result]:
@@ -35,7 +36,21 @@ def heading(run: Run) -> str:
 
 
 def markdown(run: Run, results: Sequence[Result]) -> str:
-    titles, *rows = _grid(run, results)
+    return _markdown_table(*_grid(run, results))
+
+
+def losses_markdown(results: Sequence[Result]) -> str:
+    """Every case in which a peer or PyTorch is faster by 1% or more."""
+    rows = []
+    for result in results:
+        name = min(result.contenders, key=result.contenders.__getitem__, default="")
+        if name and result.us and (lead := result.us / result.contenders[name] - 1) >= _TIE:
+            faster = f"{figure(result.contenders[name])} {'PyTorch' if name in PYTORCH else name}"
+            rows.append([result.label, figure(result.us), faster, f"{lead:.0%}"])
+    return _markdown_table(["case", "µs", "faster µs", "moesaic takes longer by"], *rows)
+
+
+def _markdown_table(titles: list[str], *rows: list[str]) -> str:
     rule = ["---", *["--:"] * (len(titles) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (titles, rule, *rows))
 
