@@ -14,7 +14,8 @@ from moesaic.bench.families._layers import Fp8Layer, Layer, Training
 from moesaic.bench.families.log_probs import LogProbs
 from moesaic.bench.families.mhc import Post, PostCollapse
 from moesaic.bench.families.routing import PlanDispatch
-from moesaic.bench.peers import PEERS, composed, quack, tile_kernels, torch_topk
+from moesaic.bench.families.sampling import Sample
+from moesaic.bench.peers import PEERS, composed, flashinfer, quack, tile_kernels, torch_topk
 from moesaic.bench.peers.peer import Form, Peer
 from moesaic.bench.results import Run
 from moesaic.bench.workload import Backward
@@ -105,9 +106,22 @@ def test_a_peers_experts_follow_our_router(workload):
 
 def test_a_peer_without_fp8_is_left_out_of_those_cases():
     layer = Fp8Layer(4, 128, 128, 16)
-    [form] = composed.PEER.forms_of(layer)
-    assert form.bind(layer.inputs()) is None
-    assert not list(composed.PEER.forms_of(Training(layer)))
+    for workload in (layer, Training(layer)):
+        [form] = composed.PEER.forms_of(workload)
+        assert form.bind(workload.inputs()) is None
+
+
+def test_a_sampler_with_its_own_random_numbers_must_draw_from_our_distribution():
+    def sampler(draw):
+        return flashinfer.Draw("sample", lambda uniform, **inputs: functools.partial(draw, **inputs))
+
+    torch.manual_seed(0)
+    workload = Sample(256, 8000, top_k=50, top_p=0.95)
+    check(sampler(lambda logits, **filters: moesaic.sample(logits, **filters)[0]), workload)
+    with pytest.raises(Mismatch, match="outside"):
+        check(sampler(lambda logits, **_: logits.argmin(-1)), workload)
+    with pytest.raises(Mismatch, match="log-prob"):
+        check(sampler(lambda logits, **_: logits.argmax(-1)), workload)
 
 
 def test_quacks_cluster_is_halved_only_where_a_block_would_be_empty():

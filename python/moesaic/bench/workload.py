@@ -75,7 +75,6 @@ class Workload(ABC):
     differentiable: ClassVar[tuple[str, ...]] = ()
     backward_reads_inputs = True
     has_peers = True
-    backward_has_peers = True
 
     @property
     @abstractmethod
@@ -173,7 +172,7 @@ class Backward(Workload):
         forward = self.forward
         object.__setattr__(self, "checked_rows", None if forward.shared else forward.checked_rows)
         object.__setattr__(self, "checks_whole_rows", forward.checks_whole_rows)
-        object.__setattr__(self, "has_peers", forward.has_peers and forward.backward_has_peers)
+        object.__setattr__(self, "has_peers", forward.has_peers)
 
     @property
     def op(self) -> str:

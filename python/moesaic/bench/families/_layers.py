@@ -135,7 +135,7 @@ class Layer(Experts):
     load: str = "random"
     """Or "Zipf", or "hot", where nearly every token picks the same few experts."""
     checked_rows = 1024
-    differentiable = ("x", "logits", "gate_up", "down")
+    differentiable: ClassVar[tuple[str, ...]] = ("x", "logits", "gate_up", "down")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_peers", self.load == "random")
@@ -195,7 +195,6 @@ def _batched_products(rows: list[Tensor], weights: list[Tensor], backward: bool)
 @dataclass(frozen=True)
 class Fp8Layer(Fp8Experts, Layer):
     differentiable = ("x", "logits")
-    backward_has_peers = False
 
 
 @dataclass(frozen=True)

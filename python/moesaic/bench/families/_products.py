@@ -113,7 +113,7 @@ class GroupedLinear(Workload):
         return grouped_mm if self.layout == "offsets" else None
 
     def moved_bytes(self, inputs: Inputs, outputs: Outputs) -> int:
-        row = self.hidden * inputs["rows"].element_size() + self.outputs * outputs[0].element_size()
+        row: int = self.hidden * inputs["rows"].element_size() + self.outputs * outputs[0].element_size()
         return bytes_in(inputs["weight"]) + self.tokens * row
 
     def comparable(self, inputs: Inputs, outputs: Outputs) -> Outputs:

@@ -2,6 +2,7 @@
 
 from . import (
     composed,
+    cut_cross_entropy,
     deep_gemm,
     flashinfer,
     liger,
@@ -16,6 +17,7 @@ from . import (
 
 PEERS = (
     composed.PEER,
+    cut_cross_entropy.PEER,
     deep_gemm.PEER,
     flashinfer.PEER,
     liger.PEER,

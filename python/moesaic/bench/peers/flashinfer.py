@@ -1,4 +1,4 @@
-"""FlashInfer: grouped routing, log-probabilities and hyper-connections."""
+"""FlashInfer: grouped routing, log-probabilities, sampling and hyper-connections."""
 
 from functools import partial
 from importlib import import_module
@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import moesaic
+
+from ..agreement import Mismatch
 from ..timing import Call
+from ..workload import Inputs, Workload, tensors_in
 from . import _mhc, _top_k_first
 from .peer import Form, Peer
+
+_OUTSIDE_SHARE = 0.05  # it keeps every token that ties with the last one of the set
+_STANDARD_ERRORS = 5
 
 
 def _route(logits: Tensor, top_k: int, scale: float, **options: Any) -> Call | None:
@@ -51,6 +58,31 @@ def _renormalized_log_probs(logits: Tensor, targets: Tensor, top_k: int | None, 
     return call
 
 
+class Draw(Form):
+    """A sampler with its own random numbers, so its tokens differ from ours."""
+
+    def require_agreement(self, workload: Workload, inputs: Inputs, call: Call) -> None:
+        tokens = tensors_in(call())[0].long()
+        theirs = moesaic.log_probs(inputs["logits"], tokens, top_k=inputs["top_k"], top_p=inputs["top_p"])
+        ours, inside = tensors_in(workload.bind(workload.kernel(), inputs)())[1], theirs.isfinite()
+        if (outside := int((~inside).sum())) > _OUTSIDE_SHARE * len(tokens):
+            raise Mismatch(f"{outside} of {len(tokens)} tokens are outside the kept set")
+        gaps = (theirs - ours)[inside]
+        if len(gaps) > 1 and gaps.mean().abs() > _STANDARD_ERRORS * gaps.std() / len(gaps) ** 0.5:
+            raise Mismatch(f"its tokens' mean log-probability is {gaps.mean():.2f} from that of ours")
+
+
+def _sample(logits: Tensor, uniform: Tensor, top_k: int | None, top_p: float) -> Call:
+    """It returns no log-probability."""
+    sampling = import_module("flashinfer.sampling")
+    seeded = {"seed": 0, "offset": 0}
+    if top_k:
+        return partial(sampling.top_k_top_p_sampling_from_logits, logits, top_k, top_p, **seeded)
+    if top_p < 1:
+        return lambda: sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p, **seeded)
+    return partial(sampling.sampling_from_logits, logits, **seeded)
+
+
 def _post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Call:
     return partial(import_module("flashinfer.mhc").mhc_post, x, residual, post, comb)
 
@@ -75,6 +107,7 @@ PEER = Peer(
         Form("log_probs", _fused_log_probs, "fused"),
         Form("log_probs", _top_k_log_probs, "top-k first"),
         Form("log_probs", _renormalized_log_probs, "whole rows"),
+        Draw("sample", _sample),
         *_mhc.separate_forms(_post, _pre),
     ),
 )

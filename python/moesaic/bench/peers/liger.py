@@ -1,4 +1,4 @@
-"""Liger: hyper-connections and unfiltered log-probabilities."""
+"""Liger: hyper-connections, unfiltered log-probabilities and the head without its logits."""
 
 from importlib import import_module
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..timing import Call
-from . import _mhc
+from . import _head, _mhc
 from .peer import Form, Peer
 
 
@@ -43,4 +43,16 @@ def _log_probs(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float)
     return lambda: select(with_last_position, targets[None], temperature=1.0)[0]
 
 
-PEER = Peer("Liger", "liger-kernel", (Form("log_probs", _log_probs), *_mhc.separate_forms(_post, _pre)))
+def _head_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """On Hopper these are its CuTe kernels."""
+    head = import_module("liger_kernel.ops.fused_linear_scaled_cross_entropy")
+    losses: Tensor = head.LigerFusedLinearScaledCrossEntropyFunction.apply(hidden, weight, targets)
+    return losses
+
+
+PEER = Peer(
+    "Liger",
+    "liger-kernel",
+    (Form("log_probs", _log_probs), _head.form(_head_losses), *_mhc.separate_forms(_post, _pre)),
+    {_head.OP: _head.as_log_probs(_head_losses)},
+)

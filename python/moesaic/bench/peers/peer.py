@@ -52,7 +52,15 @@ class Peer:
             own = (form for form in self.forms if form.op == workload.op)
             yield from (replace(form, adapter=workload.adapt(form.adapter)) for form in own)
         elif workload.op in self.differentiable:
-            yield Form(workload.op, partial(_bind_backward, workload, self.differentiable[workload.op]))
+            yield Form(workload.op, partial(self._bind_backward, workload))
+
+    def _bind_backward(self, workload: Backward, **inputs: Any) -> Call | None:
+        """On copies of the outputs' gradients, since a peer may accumulate into them."""
+        forward_forms = list(self.forms_of(workload.forward))
+        if forward_forms and not any(form.bind(inputs["arguments"]) for form in forward_forms):
+            return None
+        copies = map_tensors(Tensor.clone, inputs["grad_outputs"])
+        return workload.bind(self.differentiable[workload.op], inputs | {"grad_outputs": copies})
 
 
 def unquantized_experts(function: Function) -> Form:
@@ -69,9 +77,3 @@ def installed_version(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def _bind_backward(workload: Backward, function: Function, **inputs: Any) -> Call:
-    """On copies of the outputs' gradients, since a peer may accumulate into them."""
-    copies = map_tensors(Tensor.clone, inputs["grad_outputs"])
-    return workload.bind(function, inputs | {"grad_outputs": copies})
