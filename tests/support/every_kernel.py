@@ -11,7 +11,7 @@ from moesaic._ops.lora import Adapter, with_adapters
 from moesaic.bench.families._shards import record_collectives
 
 from .calls import evaluate
-from .inputs import mhc_arguments, normal
+from .inputs import experts_arguments, mhc_arguments, normal
 from .logits import hard_rows
 from .operations import OPERATIONS
 
@@ -107,7 +107,32 @@ def norms_and_weights(device):
         moesaic.quantize_weight(x[:200])
 
 
-PARTS = {part.__name__: part for part in (table, mhc, log_probs, sample, norms_and_weights)}
+def products(device):
+    """The table's sizes are odd. These are aligned, and take each of the wgmma kernel's shapes."""
+    for shape in [(1, 136, 72, 4, 2), (150, 136, 72, 2, 2), (200, 2048, 8, 1, 1)]:
+        arguments = experts_arguments(*shape, BF16, device)
+        evaluate(moesaic.experts, arguments, ["x", "weights", "gate_up", "down"])
+    for tokens in (1, 150):
+        arguments = experts_arguments(tokens, 128, 128, 2, 2, BF16, device, dropped=0.1)
+        weights = {name: moesaic.quantize_weight(arguments[name]) for name in ("gate_up", "down")}
+        evaluate(moesaic.experts, arguments | weights, ["x", "weights"])
+    for tokens, n, k, dtype in [
+        (5, 72, 520, BF16),
+        (5, 7, 1100, DTYPES[2]),
+        (40, 300, 520, DTYPES[2]),
+        (600, 1024, 8, DTYPES[2]),
+    ]:
+        x, weight = (normal(rows, k, device=device, dtype=dtype) for rows in (tokens, n))
+        evaluate(moesaic.linear, {"x": x, "weight": weight}, ["x", "weight"])
+    # So many tiles that pairs of blocks draw them from the counter. All but the first expert are empty.
+    rows, weight = (
+        normal(70 * 128, 8, device=device, dtype=BF16),
+        normal(70, 1024, 8, device=device, dtype=BF16),
+    )
+    moesaic.grouped_linear(rows, weight, torch.arange(71, device=device).clamp(max=1) * 400)
+
+
+PARTS = {part.__name__: part for part in (table, mhc, log_probs, sample, norms_and_weights, products)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)
