@@ -142,9 +142,9 @@ void quantize_weight(const Context& context, const View& weight, bool pow2, cons
   const int64_t k = weight.shape[-1];
   const Dims blocks = leading.followed_by({ceil_div(n, kWeightBlock), ceil_div(k, kWeightBlock)});
   call.run(QuantizeWeightProblem{call.rows(weight), weight.dtype, leading.product(), n, k,
-                                        encoding_of(call, {.pow2 = pow2}),
-                                        call.output<uint8_t>(codes, "codes", DType::Float8E4M3, weight.shape),
-                                        call.output<float>(scales, "scales", DType::Float32, blocks)});
+                                 encoding_of(call, {.pow2 = pow2}),
+                                 call.output<uint8_t>(codes, "codes", DType::Float8E4M3, weight.shape),
+                                 call.output<float>(scales, "scales", DType::Float32, blocks)});
 }
 
 void swiglu_quantize(const Context& context, const View& x, const SwigluOptions& activation,

@@ -242,14 +242,7 @@ template <class TileProduct>
 __global__ void __launch_bounds__(TileProduct::kThreads)
     fp32_kernel(const __grid_constant__ Product product, const __grid_constant__ Tiling tiling) {
   extern __shared__ __align__(16) float fp32_memory[];
-  pdl_wait();  // before the trigger, for RowGroups::settled
-  pdl_trigger();
-  TileScheduler scheduler(product, tiling);
-  for (uint32_t number = blockIdx.x;; number += gridDim.x) {
-    const Tile tile = scheduler.find(number);
-    if (tile.group < 0) return;
-    TileProduct(product, tile, fp32_memory).run();
-  }
+  for_each_tile(product, tiling, [&](const Tile& tile) { TileProduct(product, tile, fp32_memory).run(); });
 }
 
 template <class TileProduct>

@@ -2,6 +2,7 @@
 // for itself, in a prefix sum that it holds for 32 groups at a time.
 #pragma once
 
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/reduce.cuh"
 #include "ops/gemm/cuda_plan.h"
 
@@ -85,5 +86,19 @@ class TileScheduler {
   Span rows_;     // of this lane's group
   uint32_t end_;  // of that group's numbers
 };
+
+// The whole of a kernel whose blocks stride over the tiles.
+template <class Body>
+__device__ __forceinline__ void for_each_tile(const Product& product, const Tiling& tiling,
+                                              const Body& body) {
+  pdl_wait();  // before the trigger, for RowGroups::settled
+  pdl_trigger();
+  TileScheduler scheduler(product, tiling);
+  for (uint32_t number = blockIdx.x;; number += gridDim.x) {
+    const Tile tile = scheduler.find(number);
+    if (tile.group < 0) return;
+    body(tile);
+  }
+}
 
 }  // namespace moesaic::gpu

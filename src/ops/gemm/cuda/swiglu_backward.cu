@@ -14,12 +14,8 @@ constexpr int kTileRows = 128;
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     swiglu_backward_kernel(const __grid_constant__ Product product, const __grid_constant__ Tiling tiling) {
-  pdl_trigger_and_wait();
-  TileScheduler scheduler(product, tiling);
   const int vector = threadIdx.x % 8 * 8;
-  for (uint32_t number = blockIdx.x;; number += gridDim.x) {
-    const Tile tile = scheduler.find(number);
-    if (tile.group < 0) return;
+  for_each_tile(product, tiling, [&](const Tile& tile) {
     DifferentiatedRows<T> rows(product, tile, tile.m, vector, threadIdx.x / 8);
     rows.start();
     for (int first = 0; first < tile.n.count; first += 16) {
@@ -27,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
       rows(static_cast<const T*>(product.out.data) + int64_t{tile.n.first + n} * product.m + tile.m + vector,
            n);
     }
-  }
+  });
 }
 
 }  // namespace
