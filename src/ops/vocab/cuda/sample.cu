@@ -2,7 +2,7 @@
 // more read of the row then sums the kept masses and finds the drawn token (kept_set.cuh).
 //
 // All warps have the same role, until the first one searches and writes the results. Dynamic shared memory is
-// that of forward.cu, and static shared memory holds the KeptSetMemory.
+// that of forward.cu, and static shared memory holds the KeptSetMemory and the DrawState.
 #include "cuda/runtime/launch.cuh"
 #include "ops/vocab/cuda/kept_set.cuh"
 #include "ops/vocab/cuda/one_rank.cuh"
@@ -23,9 +23,14 @@ __device__ __forceinline__ RowStream<T> row_of(const SampleProblem& problem) {
   return {problem.filter.vocabulary.logits.at<T>(own_token()), problem.filter.vocabulary.columns};
 }
 
-__device__ __forceinline__ double& own_uniform() {
-  __shared__ double uniform;
-  return uniform;
+struct DrawState {
+  double uniform;
+  bool lost_counts;  // whether the general search has written over the histogram
+};
+
+__device__ __forceinline__ DrawState& draw_state() {
+  __shared__ DrawState state;
+  return state;
 }
 
 // One thread calls it.
@@ -34,7 +39,7 @@ __device__ __forceinline__ void begin_token(const SampleProblem& problem) {
   const double uniform = uniform_of(problem, token);
   begin_draw(token_state().selection, problem, token);
   if (!is_uniform(uniform)) token_state().selection.status = Status::BadRow;
-  own_uniform() = uniform;
+  draw_state() = {uniform, false};
 }
 
 // Tokens whose probability underflows are never drawn, but a list must have the right ones. Top-p keeps none.
@@ -60,7 +65,7 @@ __device__ __forceinline__ bool try_draw(const SampleProblem& problem) {
   if (problem.max_kept > 0 && size > problem.max_kept) return false;
   if (threadIdx.x < kWarp) {
     typename KeptSet<T>::Drawn drawn{};
-    if (live) drawn = set.draw(point_of(own_uniform(), problem.uniform.dtype, set.mass()));
+    if (live) drawn = set.draw(point_of(draw_state().uniform, problem.uniform.dtype, set.mass()));
     DeviceSelection finished = selection;
     finished.kept.mass = set.mass();
     if (threadIdx.x == 0) finish_draw(finished, problem, own_token(), drawn.column, drawn.logit);
@@ -79,6 +84,7 @@ __device__ __forceinline__ void search_row(const SampleProblem& problem, bool cu
   start_token(problem.filter, own_token());
   worker.on_leader([&] {
     cuts ? begin_cut(worker.selection, problem) : begin_token(problem);
+    draw_state().lost_counts = true;
     token_state().needs_underflows = lists_underflows(problem);
   });
   if (worker.selection.is_live()) worker.template select<false>();
@@ -102,7 +108,7 @@ __device__ __forceinline__ void draw(const SampleProblem& problem, int parts, co
   const DeviceSelection& selection = token_state().selection;
   if (parts == 1 && problem.max_kept == 0 && selection.is_live() && !selection.needs_total(problem.filter)) {
     SegmentTallier<T>(1).run_past(selection,
-                                  point_of(own_uniform(), problem.uniform.dtype, selection.kept.mass));
+                                  point_of(draw_state().uniform, problem.uniform.dtype, selection.kept.mass));
   } else {
     SegmentTallier<T>(parts).run(selection);
   }
@@ -140,11 +146,11 @@ __global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
   // The last thread has the fewest vectors, and the first block waits for the others' counts anyway.
   if (part == 0 && threadIdx.x == kBlockThreads - 1) begin_token(problem);
   histogram.merge(own_top, part, parts);
-  const bool has_counts = part != 0 || search_counts<kBlockThreads>(problem);
-  if (!has_counts) search_row<BFloat16>(problem, false);
+  if (part == 0 && !search_counts<kBlockThreads>(problem)) search_row<BFloat16>(problem, false);
   draw<BFloat16>(problem, parts, [&] {
     BlockSteps::on_leader([&] { begin_cut(selection, problem); });
-    if (!has_counts || !search_counts<kBlockThreads>(problem)) search_row<BFloat16>(problem, true);
+    if (draw_state().lost_counts || !search_counts<kBlockThreads>(problem))
+      search_row<BFloat16>(problem, true);
   });
 }
 

@@ -66,7 +66,7 @@ class alignas(16) SegmentedRow {
   }
 
  private:
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = 5;
 
   __device__ __forceinline__ bool is_edge(int segment) const {
     return segment == 0 || segment >= segments_ - 1;
