@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -21,6 +22,8 @@ DTYPES = (BF16, torch.float16, torch.float32)
 
 def table(device):
     for operation, dtype, tokens in itertools.product(OPERATIONS, DTYPES, (1, 67)):
+        if operation.name.startswith("linear_log_probs"):  # Its weight's gradient is cuBLAS's kernel.
+            operation = replace(operation, differentiable=("hidden", "bias"))
         operation.run(operation.make(tokens, dtype, device))
     for experts in (8, 12, 16, 24, 32, 40, 60, 72, 128, 160, 256, 384, 512, 768, 1000, 2000, 4096):
         logits = normal(37, experts, device=device, dtype=BF16)
