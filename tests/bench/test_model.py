@@ -75,6 +75,14 @@ def test_each_variant_runs_what_it_names(shape, device, narrow, monkeypatch):
 
 @pytest.mark.parametrize("variant", ["exact", "exact-lora"])
 def test_exact_mode_decodes_by_rollout(device, variant, narrow, monkeypatch):
+    """A narrow model's replayed steps are shorter than the noise in recording them, so times are made up."""
+
+    def untimed(calls, device):
+        for call in calls:
+            call()
+        return range(len(calls), 0, -1), 0
+
+    monkeypatch.setattr(steps, "_measure", untimed)
     monkeypatch.delattr(transformers.GenerationMixin, "generate")
     assert [each.error for each in measure("qwen3-30b", variant, device) if each.figures] == [""] * 3
 
