@@ -36,6 +36,7 @@ CHARTED = (
     "mhc_post_pre 8192x4096 norm",
     "mhc_post_pre 8192x4096 bwd",
     "mhc_post_collapse 16x5120 norm",
+    "mhc_post_collapse 8192x5120 norm",
     "log_probs 16x151936",
     "log_probs 4096x151936",
     "log_probs 4096x151936 k50 p0.9",

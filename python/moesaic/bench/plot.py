@@ -14,7 +14,7 @@ from .results import Result, Run
 from .sweep import Series
 
 _NAMES = {"eager": "PyTorch, eager", "compiled": "PyTorch, compiled"}
-_MARKERS = "osD^vPX<>*"
+_MARKERS = "osD^vPX<>*phd8"
 _INCHES_PER_CASE = 0.27
 
 
