@@ -101,8 +101,7 @@ def test_fewest_bytes(label, expected):
 def test_labels_are_unique_and_every_family_has_a_quick_case(device_type):
     labels = [case.workload.label for case in cases(device_type)]
     assert len(set(labels)) == len(labels)
-    families = set(catalog.FAMILIES) - ({"sampling"} if device_type == "cuda" else set())
-    assert {family for family, case in catalog.all_cases(device_type) if case.quick} == families
+    assert {family for family, case in catalog.all_cases(device_type) if case.quick} == set(catalog.FAMILIES)
 
 
 def test_a_filter_selects_only_what_matches():
