@@ -38,10 +38,11 @@ int vectors_of(const Vocabulary& vocabulary) {
 // Few rows are spread over the GPU, a block to a multiprocessor and a few vectors to a thread.
 std::optional<LogProbsPlan> split_few_rows(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
   constexpr int kMinVectors = 512;
+  constexpr unsigned kMaxThreads = 640;  // more warps cost more instructions than they hide latency
   for (int blocks = LogProbsPlan::kMaxCluster; blocks > 1 && device.clusters; --blocks) {
     const auto vectors = static_cast<unsigned>(ceil_div(vectors_of(vocabulary), blocks));
     if (!has_room_for(vocabulary.tokens, blocks, device) || vectors < kMinVectors) continue;
-    const auto threads = static_cast<int>(smaller(std::bit_floor(vectors / 3), 1024U));
+    const auto threads = static_cast<int>(smaller(std::bit_floor(vectors / 3), kMaxThreads));
     return LogProbsPlan{LogProbsPlan::Kernel::Unfiltered, blocks, threads, static_cast<int>(vectors)};
   }
   return {};
