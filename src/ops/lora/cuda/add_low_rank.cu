@@ -85,7 +85,7 @@ __device__ Vector<T> updated(const Vector<T>& base, float scale, const Sum& sum)
 }
 
 template <class T, int kStrips>
-__global__ void __launch_bounds__(32 * kWarps, 5)
+__global__ void __launch_bounds__(32 * kWarps, 4)
     add_low_rank_kernel(const __grid_constant__ LowRankProblem problem, int tile_rows,
                         unsigned column_tiles) {
   const int lane = threadIdx.x % 32;
