@@ -222,7 +222,8 @@ class DownBackward {
     activated_ = scratch_view(call, saved.dtype, routing.shape(width));
     dgrad_ = routing.product(upstream, weight_matrix(call, parameters.down).transposed(), activated_, memory);
     if (differentiates_) reserve_widened_weight(call, dgrad_);
-    if (!differentiates_ || !call.on_cuda() || saved.dtype == DType::Float32 || width % 8 != 0) return;
+    if (!differentiates_ || !call.on_cuda() || saved.dtype == DType::Float32 || width % 8 != 0 || width == 0)
+      return;
     dot_terms_ = wanted.weights ? ceil_div(width, FusedSwiglu::kDotColumns) : 0;
     dgrad_.swiglu = {.mode = FusedSwiglu::Mode::Backward,
                      .limit = rounded_limit(limit_, saved.dtype),

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from dataclasses import replace
+from operator import attrgetter
 
 import torch
 
@@ -20,11 +21,21 @@ BF16 = torch.bfloat16
 DTYPES = (BF16, torch.float16, torch.float32)
 
 
+def is_head(operation):
+    return operation.name.startswith("linear_log_probs")
+
+
+def head(device):
+    for operation, dtype, tokens in itertools.product(filter(is_head, OPERATIONS), DTYPES, (1, 67)):
+        operation.run(operation.make(tokens, dtype, device))
+
+
 def table(device):
     for operation, dtype, tokens in itertools.product(OPERATIONS, DTYPES, (1, 67)):
-        if operation.name.startswith("linear_log_probs"):  # Its weight's gradient is cuBLAS's kernel.
-            operation = replace(operation, differentiable=("hidden", "bias"))
-        operation.run(operation.make(tokens, dtype, device))
+        if operation.name == "grouped_linear-masked":  # The table's form reads the dead rows to blank them.
+            operation = replace(operation, find=attrgetter("grouped_linear"))
+        if not is_head(operation):
+            operation.run(operation.make(tokens, dtype, device))
     for experts in (8, 12, 16, 24, 32, 40, 60, 72, 128, 160, 256, 384, 512, 768, 1000, 2000, 4096):
         logits = normal(37, experts, device=device, dtype=BF16)
         for function in (moesaic.route, moesaic.balance_loss):
@@ -135,7 +146,7 @@ def products(device):
     moesaic.grouped_linear(rows, weight, torch.arange(71, device=device).clamp(max=1) * 400)
 
 
-PARTS = {part.__name__: part for part in (table, mhc, log_probs, sample, norms_and_weights, products)}
+PARTS = {part.__name__: part for part in (table, head, mhc, log_probs, sample, norms_and_weights, products)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

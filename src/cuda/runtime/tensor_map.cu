@@ -1,7 +1,6 @@
 #include "cuda/runtime/tensor_map.cuh"
 
 #include <array>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -25,17 +24,12 @@ CUtensorMap encode(const Context& context, const MatrixStack& stack, Outer sizes
   const cuuint32_t steps[] = {1, 1, 1, 1};
   const DeviceGuard guard(context.device.index);
   CUtensorMap map;
-  const char* tune = std::getenv("MOESAIC_TUNE");  // TUNE
-  const CUresult status =
-      encode_tiled(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-                   const_cast<void*>(stack.data), all_sizes, all_strides, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   tune && std::strstr(tune, "p128") ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode_tiled(
+      &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+      const_cast<void*>(stack.data), all_sizes, all_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("moesaic: CUDA refused a tensor map, with error " + std::to_string(status));
-  if (tune && std::strstr(tune, "bit21")) map.opaque[1] &= ~(1ULL << 21);  // TUNE
   return map;
 }
 

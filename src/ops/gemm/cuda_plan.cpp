@@ -1,19 +1,9 @@
 #include "ops/gemm/cuda_plan.h"
 
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
 #include <tuple>
 
 namespace moesaic::gpu {
 namespace {
-
-int tune(const char* key, int fallback) {  // TUNE
-  const char* text = std::getenv("MOESAIC_TUNE");
-  const char* at = text != nullptr ? std::strstr(text, key) : nullptr;
-  return at != nullptr ? std::atoi(at + std::strlen(key)) : fallback;
-}
 
 using Kernel = ProductPlan::Kernel;
 
@@ -179,7 +169,8 @@ WgmmaTile grouped_tile(const Product& product) {
   if (shape != kCooperativeShape && !product.b.is_gathered() &&
       pairs_up(tiles_of(product.m, tile.m_step()))) {
     tile.multicast = Multicast::B;
-  } else if (n > shape.max_n) {
+  } else if (n > int64_t{shape.max_n} * (shape == kQuantizedShape ? 8 : 1)) {
+    // An expert's last pair may be partly empty, which costs the most where rows come in steps of 64.
     tile.multicast = Multicast::A;
   }
   return tile;
@@ -203,8 +194,8 @@ WgmmaPipeline stages_for(const Product& product, const WgmmaTile& tile, const De
   const int reserved = static_shared_bytes(tile.shape.consumers) + spare;
   // In decoding, the next kernel's block fits beside this one, and gets ready meanwhile.
   const int half = device.shared_bytes / 2 - kSwizzleBytes - reserved;
-  const bool shares = tune("half=", tile.shape.consumers == 1 && expected_n(product) == 1 &&
-                                        half >= 4 * pipeline.stage_bytes) != 0;
+  const bool shares =
+      tile.shape.consumers == 1 && expected_n(product) == 1 && half >= 4 * pipeline.stage_bytes;
   pipeline.stages =
       smaller((shares ? half : device.shared_bytes - reserved) / pipeline.stage_bytes, kMaxStages);
   pipeline.shared_bytes = pipeline.stages * pipeline.stage_bytes + spare;
@@ -233,29 +224,19 @@ Tiling tiling_of(const Product& product, const WgmmaTile& tile) {
 }
 
 ProductPlan plan_wgmma(const Product& product, const DeviceInfo& device) {
-  WgmmaTile tile = wgmma_tile(product, device.multiprocessors);
-  // TUNE{
-  const bool g = product.a.is_gathered() || product.b.is_gathered();
-  if (const int shape = tune(g ? "gshp=" : "shape=", -1); shape >= 0 && !product.sums_rows) {
-    const WgmmaShape shapes[] = {kNarrowShape, kFewRowsShape, kPingPongShape, kCooperativeShape};
-    tile = {shapes[shape], 64, shapes[shape].max_n};
-  }
-  if (!product.sums_rows)
-    tile.multicast = static_cast<Multicast>(tune(g ? "gcst=" : "cast=", static_cast<int>(tile.multicast)));
-  // TUNE}
+  const WgmmaTile tile = wgmma_tile(product, device.multiprocessors);
   const Tiling tiling = tiling_of(product, tile);
   const int64_t tiles = max_tiles(product, tiling);
   const int cluster = tiling.multicast == Multicast::None ? 1 : 2;
   const int64_t blocks = smaller<int64_t>(tiles, device.multiprocessors / cluster * cluster);
   WgmmaPipeline pipeline = stages_for(product, tile, device);
   choose_boxes(pipeline, product, tile.n_step);
-  pipeline.gathers = (product.a.is_gathered() || product.b.is_gathered()) && tune("fence=", 1) != 0;
+  pipeline.gathers = product.a.is_gathered() || product.b.is_gathered();
   pipeline.streams_a = !product.sums_rows && expected_n(product) <= tile.n_step;
   pipeline.starts_early = product.groups.given.settled || is_dense(product);
-  pipeline.flags = tune("flags=", 0);  // TUNE
   // Blocks that start beside others crowd onto some multiprocessors, which matters only if they have many
   // tiles.
-  pipeline.triggers_early = tune(g ? "gtrg=" : "trig=", is_dense(product) || tiles == blocks) != 0;
+  pipeline.triggers_early = is_dense(product) || tiles == blocks;
   const bool is_dynamic = product.next_tile != nullptr && tile.shape.consumers > 1 && tiles > 4 * blocks;
   return {Kernel::Wgmma, multiplied_dtype(product), tiling, blocks, {}, pipeline, is_dynamic};
 }
@@ -283,8 +264,7 @@ bool runs_on_wgmma(const Product& product, const DeviceInfo& device) {
   const bool can_store =
       product.a.is_quantized() || product.out.dtype == dtype || product.out.dtype == DType::Float32;
   return device.wgmma && has_work && can_store && dtype == product.b.matrix.dtype &&
-         dtype != DType::Float32 && can_load(product, product.a) && can_load(product, product.b) &&
-         tune("mma=", 0) == 0;
+         dtype != DType::Float32 && can_load(product, product.a) && can_load(product, product.b);
 }
 
 bool can_quantize_results(const Product& product) {

@@ -79,7 +79,6 @@ struct WgmmaPipeline {
   bool gathers;         // whether an operand comes by cp.async, after which wgmma needs a proxy fence
   bool streams_a;       // whether a is read once, and so need not stay in L2
   bool starts_early;    // whether the groups may be read before the PDL wait
-  int flags;            // TUNE
   bool triggers_early;  // whether the next kernel may start at once, or only after the last load
 
   MOESAIC_HOST_DEVICE Boxes boxes_for(int n) const {

@@ -72,8 +72,7 @@ __global__ void __launch_bounds__(V::kThreads, V::kConsumers == 1 ? 2 : 1)
     pdl_wait();
     const int index = V::kConsumers == 1 ? 0 : consumer;
     if constexpr (V::kScaled && V::kConsumers == 2) {
-      arguments.pipeline.flags & 1 ? QuantizedConsumer<V, true>(arguments, ring, index).run(staging[index])
-                                   : QuantizedConsumer<V, false>(arguments, ring, index).run(staging[index]);
+      QuantizedConsumer<V>(arguments, ring, index).run(staging[index]);
     } else {
       Consumer<V>(arguments, ring, turns, index).run(staging[index]);
     }

@@ -113,7 +113,7 @@ class WarpRows {
   uint4* buffer_;
 };
 
-template <class V, bool kAlternates>
+template <class V>
 class QuantizedConsumer {
  public:
   __device__ __forceinline__ QuantizedConsumer(const WgmmaArguments& arguments, const StageRing& ring,
@@ -126,27 +126,16 @@ class QuantizedConsumer {
         first_b_(ring.first_address() + arguments.pipeline.b_offset + index * kSliceBytes) {}
 
   __device__ __forceinline__ void run(EpilogueStaging& staging) {
-    if (index_ == 1) turn(1);
     for (;;) {
       ring_.wait_until_full();
       const Tile tile = ring_.read_tile();
-      if (tile.group < 0) {
-        if (index_ == 0) turn(0);
-        return;
-      }
+      if (tile.group < 0) return;
       const bool has_rows = index_ * kSliceRows < tile.n.count;
       SliceSums sums[4] = {};
 #pragma unroll 1
       for (int k = 0; k < tile.k.count; k += V::kStep) {
         ring_.acquire();
-        if (has_rows) {
-          add_step(sums);
-        } else {
-          turn(0);
-          turn(1);
-          turn(0);
-          turn(1);
-        }
+        if (has_rows) add_step(sums);
         __syncwarp();
         ring_.release<true>(ring_.stage.index, arguments_.cluster_size());
         ring_.advance();
@@ -159,10 +148,6 @@ class QuantizedConsumer {
  private:
   static_assert(V::kTileSlices == 4 && V::kMaxN == 2 * kSliceRows);
 
-  __device__ __forceinline__ void turn(int leave) const {  // TUNE
-    if (!kAlternates) return;
-    leave ? named_barrier_arrive(2 - index_, 256) : named_barrier_sync(1 + index_, 256);
-  }
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarp % 4; }
   __device__ __forceinline__ int first_n() const { return index_ * kSliceRows + warp() * 16; }
 
@@ -177,10 +162,8 @@ class QuantizedConsumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float run[kSliceRows];
-      turn(0);
       multiply_step<V::kDType, 2 * kSliceRows>(run, first_b_.after(offset),
                                                first_a_.after(offset + 2 * half * kSliceBytes));
-      turn(1);
       wgmma_wait<0>();
       pin_accumulators<kSliceRows>(run);
 #pragma unroll
