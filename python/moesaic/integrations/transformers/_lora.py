@@ -76,20 +76,20 @@ def _linear_forward(wrapper: Module, x: Tensor, *args: Any, **kwargs: Any) -> An
 
 def _is_plain(wrapper: Module, adapter: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the adapter is no more than its two factors, which nothing hooks, shards or offloads."""
-    dropout, layers = wrapper.lora_dropout[adapter], (wrapper.lora_A[adapter], wrapper.lora_B[adapter])
+    dropout, first, second = wrapper.lora_dropout[adapter], wrapper.lora_A[adapter], wrapper.lora_B[adapter]
     drops = type(dropout) is not nn.Identity and (
         type(dropout) is not nn.Dropout or (dropout.training and dropout.p)
     )
     if drops or is_intercepted(dropout):
         return False
-    return all(
-        base_class(layer) is nn.Linear
-        and not is_intercepted(layer)
-        and layer.bias is None
-        and (weight := layer.weight).device == device
-        and weight.element_size() >= dtype.itemsize
-        for layer in layers
-    )
+    return _is_plain_factor(first, device, dtype) and _is_plain_factor(second, device, dtype)
+
+
+def _is_plain_factor(layer: Module, device: torch.device, dtype: torch.dtype) -> bool:
+    if base_class(layer) is not nn.Linear or is_intercepted(layer) or layer.bias is not None:
+        return False
+    weight: Tensor = layer.weight
+    return weight.device == device and weight.element_size() >= dtype.itemsize
 
 
 def _active(wrapper: Module) -> list[str]:
