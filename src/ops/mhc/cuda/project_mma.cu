@@ -17,6 +17,21 @@ struct Memory {
   WarpSums sums;
 };
 
+// For few tokens, fetching the weights is the longest step, and this part of it overlaps the kernel before.
+__device__ __forceinline__ void prefetch_weights(const MhcPreProblem& problem, int slice, int first_row,
+                                                 int rows) {
+  constexpr int kLinesPerStream = kSlice * sizeof(float) / 128;
+  const int column = slice * kSlice + lane_id() % kLinesPerStream * 32;
+  if (threadIdx.x < 2) prefetch_to_l2(threadIdx.x == 0 ? problem.gates.scale.data : problem.gates.base.data);
+  if (column >= problem.shape.hidden) return;
+  if (problem.gates.norm && threadIdx.x < kLinesPerStream)
+    prefetch_to_l2(address_of(problem.gates.norm.weight, column));
+  for (int row = first_row + threadIdx.x / kWarp; row < min(first_row + rows, problem.gates.rows);
+       row += kTile)
+    prefetch_to_l2(address_of(problem.gates.fn,
+                              (row * 4 + lane_id() / kLinesPerStream) * problem.shape.hidden + column));
+}
+
 // The rows of fn are cut into `parts`, of kRowTiles times 8 each. The first part writes the mixed streams.
 template <class T, bool kMixes, int kRowTiles>
 __global__ void __launch_bounds__(kProjectorThreads, 1)

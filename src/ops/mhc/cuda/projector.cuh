@@ -71,22 +71,6 @@ __device__ __forceinline__ const Streams& streams_to_fetch(const MhcPreProblem& 
   return kMixes ? problem.update.residual : problem.residual;
 }
 
-// Fetching the weights is a block's first step and, for few tokens, its longest. This part of it overlaps the
-// kernel before. The projector's warps call it.
-__device__ __forceinline__ void prefetch_weights(const MhcPreProblem& problem, int slice, int first_row,
-                                                 int rows) {
-  constexpr int kLinesPerStream = kSlice * sizeof(float) / 128;
-  const int column = slice * kSlice + lane_id() % kLinesPerStream * 32;
-  if (threadIdx.x < 2) prefetch_to_l2(threadIdx.x == 0 ? problem.gates.scale.data : problem.gates.base.data);
-  if (column >= problem.shape.hidden) return;
-  if (problem.gates.norm && threadIdx.x < kLinesPerStream)
-    prefetch_to_l2(address_of(problem.gates.norm.weight, column));
-  for (int row = first_row + threadIdx.x / kWarp; row < min(first_row + rows, problem.gates.rows);
-       row += kTile)
-    prefetch_to_l2(address_of(problem.gates.fn,
-                              (row * 4 + lane_id() / kLinesPerStream) * problem.shape.hidden + column));
-}
-
 // It multiplies by kRowTiles times 8 rows of fn. With two warps to a scheduler little latency is hidden, so
 // the steps have no branches.
 template <class T, bool kMixes, int kRowTiles>

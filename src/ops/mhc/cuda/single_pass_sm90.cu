@@ -229,8 +229,6 @@ __device__ __forceinline__ void initialize(const MhcPreProblem& problem, const B
     for (int i = threadIdx.x / kWarp; i < Stages::kTiles * kTile * 4; i += kThreads / kWarp)
       stages.tiles[i / 4 / kTile][i / 4 % kTile].streams[i % 4][lane_id()] = {};
   }
-  if (work.group == 0 && threadIdx.x < kProjectorThreads)
-    prefetch_weights(problem, work.slice, 0, problem.gates.rows);
   pdl_trigger_and_wait();
   auto* exchange = reinterpret_cast<uint4*>(problem.exchange + blockIdx.x * MhcForwardPlan::kExchangeWords);
   for (int i = threadIdx.x; i < MhcForwardPlan::kExchangeWords / 2; i += kThreads) exchange[i] = {};
