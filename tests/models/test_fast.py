@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import accelerate
+import exact_models
 import pytest
 import torch
 import transformers
@@ -142,6 +143,42 @@ def test_it_compiles_as_one_graph(architecture):
     assert_same_step(plain, patched, batch())
     (graph,) = graphs
     assert all(re.search(rf"_moesaic\.{name}", graph) for name in ("experts", "rms_norm", "log_probs"))
+
+
+def compiled_attention_masks(architecture, inputs, **changes):
+    """Whether each layer's attention gets a mask. The outputs must be those of the unpatched, eager model."""
+    plain = exact_models.build(architecture, **changes)
+    patched, masks = copy.deepcopy(plain), []
+
+    def backend(graph, _):
+        nodes = [node for node in graph.graph.nodes if "scaled_dot_product_attention" in str(node.target)]
+        masks.extend(node.kwargs["attn_mask"] is not None for node in nodes)
+        return graph.forward
+
+    moesaic.patch(patched, "fast")
+    torch.compiler.reset()
+    # transformers breaks the graph when it first hooks the layers for their hidden states.
+    patched.compile(fullgraph="output_hidden_states" not in inputs, backend=backend)
+    tokens = torch.randint(2, 20, (2, 6))
+    expected, got = (model(tokens, use_cache=False, **inputs).to_tuple() for model in (plain, patched))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    return masks
+
+
+@pytest.mark.parametrize("architecture", sorted(exact_models.ARCHITECTURES.keys() - {"llama", "qwen3"}))
+def test_compiled_attention_gets_no_mask_that_is_only_causal(architecture):
+    assert compiled_attention_masks(architecture, {}) == [False, False]
+
+
+def test_a_compiled_model_without_a_mask_still_records_its_layers():
+    assert not any(compiled_attention_masks("mixtral", {"output_hidden_states": True}))
+
+
+@pytest.mark.parametrize("cause", ["attention_mask", "position_ids", "sliding_window"])
+def test_compiled_attention_keeps_any_other_mask(cause):
+    values = {"attention_mask": [[0, 0, 1, 1, 1, 1]] * 2, "position_ids": [[0, 1, 2, 0, 1, 2]] * 2}
+    inputs, changes = ({cause: torch.tensor(values[cause])}, {}) if cause in values else ({}, {cause: 3})
+    assert compiled_attention_masks("mixtral", inputs, **changes) == [True, True]
 
 
 IN_A_NEW_PROCESS = """

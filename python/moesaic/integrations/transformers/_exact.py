@@ -81,9 +81,13 @@ def exact_replacements_for(cls: type) -> Sequence[Replacement]:
     return [_UNCHANGED] if role is not None and is_model_class(cls) else []
 
 
+def is_backbone(cls: type) -> bool:
+    return _role(cls) == "Model"
+
+
 def is_head_model(cls: type) -> bool:
     """Such a model only applies a head and a loss, so accelerate and TRL may wrap its `forward`."""
-    return is_model_class(cls) and _role(cls) != "Model"
+    return is_model_class(cls) and not is_backbone(cls)
 
 
 def language_models(model: nn.Module) -> list[Module]:

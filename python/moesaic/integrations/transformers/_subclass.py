@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from . import _dense, _exact, _experts, _lora, _replay
+from . import _causal, _dense, _exact, _experts, _lora, _replay
 from ._check import checked_swap
 from ._models import check_version
 from ._replacement import CannotSwap, Forward, Module, inexact
@@ -146,7 +146,7 @@ def _set_class(module: Module, cls: type) -> None:
 
 @functools.cache
 def _generate(base: Any) -> Any:
-    is_model = _replay.is_model_class(base)
+    is_model, is_backbone = _replay.is_model_class(base), _exact.is_backbone(base)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may hold on to this method after the swap has been removed.
@@ -174,6 +174,10 @@ def _generate(base: Any) -> Any:
             result = swap.replacement.forward(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if is_backbone and torch.compiler.is_compiling():
+            kwargs = _causal.backbone_keywords(module, args, kwargs)
+        elif _causal.KEYWORD in kwargs:
+            kwargs = _causal.layer_keywords(kwargs)
         return base.forward(module, *args, **kwargs)
 
     # `generate` and `Trainer` read the signature. `functools.wraps` would also set `__wrapped__`, which
