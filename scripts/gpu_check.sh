@@ -3,7 +3,7 @@
 #
 #     scripts/gpu_check.sh WHEEL [RESULTS_FOLDER [BENCH_OPTION...]]
 #
-# Build the wheel anywhere with nvcc: pip wheel --no-deps . The machine needs PyTorch, rich, pytest and
+# scripts/build_wheel.sh makes the wheel anywhere with nvcc. The machine needs PyTorch, rich, pytest and
 # hypothesis, and uses pytest-xdist and transformers if it has them. A step that fails does not stop the others.
 set -uo pipefail
 

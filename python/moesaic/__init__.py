@@ -1,4 +1,4 @@
-"""Fast, batch-invariant kernels for what lies between the matrix products of a mixture-of-experts model."""
+"""Fast, batch-invariant kernels for training and sampling mixture-of-experts models."""
 
 from moesaic import compat, nn, reference, rl
 from moesaic._ops import (
@@ -34,7 +34,7 @@ from moesaic._ops import (
 )
 from moesaic.integrations.transformers import patch, unpatch
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DispatchPlan",

@@ -5,6 +5,7 @@ inside a one-rank process group, for the samples that pass `group=`.
 """
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,12 @@ def test_samples_run(page, device, one_rank, tmp_path, monkeypatch):
         if device == "cuda" or not sample[1]:
             lines_above = "\n" * text.count("\n", 0, sample.start(2))
             exec(compile(lines_above + sample[2], PAGES[page], "exec"), namespace)
+
+
+@pytest.mark.slow
+def test_the_api_page_is_current():
+    page = runpy.run_path(ROOT / "scripts" / "update_api.py")["page"]()
+    assert PAGES["docs/api.md"].read_text() == page, "run scripts/update_api.py"
 
 
 @pytest.mark.parametrize("page", PAGES)

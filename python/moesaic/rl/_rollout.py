@@ -25,7 +25,7 @@ Integers = Sequence[int] | Tensor
 
 @dataclass(frozen=True)
 class Rollout:
-    """After its end-of-sequence token, a row has the pad id, a mask of 0 and a log-prob of 0."""
+    """`rollout`'s result. After its end-of-sequence token, a row has the pad id, mask 0 and log-prob 0."""
 
     sequences: Tensor
     """The prompts and their completions, [B, length]."""
