@@ -155,7 +155,8 @@ class Pipeline {
     if (!kProjects) return;
     named_barrier_sync(1, kProjectorThreads);
     send(i, lane_id() <= kSquaresLane, projector_.add_warps(stages_.sums[i & 1]));
-    if (collapsing >= 0 && lane_id() == 0) stages_.empty[stage_of(collapsing)].arrive();
+    // Every lane arrives for itself, since racecheck does not follow a named barrier on to an mbarrier.
+    if (collapsing >= 0) stages_.empty[stage_of(collapsing)].arrive();
   }
 
   __device__ __forceinline__ void prepare(int i) const {
@@ -221,7 +222,7 @@ __device__ __forceinline__ void initialize(const MhcPreProblem& problem, const B
                                            Stages& stages) {
   for (int i = 0; i < Stages::kTiles && threadIdx.x == 0; ++i) {
     stages.full[i].initialize(1);
-    stages.empty[i].initialize(kTile);
+    stages.empty[i].initialize(kProjectorThreads);
   }
   // Columns past the end of the row are never loaded, but they are multiplied, so they must be zero.
   const int column = work.slice * kSlice + lane_id() * 8;
