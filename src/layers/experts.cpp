@@ -6,8 +6,8 @@
 // weight's gradient, which `swiglu_backward` finds as it applies the weight. With quantized weights, that
 // activation is the one before its rounding to e4m3, as are the inputs in the weights' gradients.
 //
-// A call takes all its memory before anything runs, and hands the nested calls views that they read in place.
-// So none of them can fail once an output has been written.
+// A call takes all its memory before it writes an output, and hands the nested calls views that they read in
+// place. So none of them can fail once an output has been written.
 #include "moesaic/experts.h"
 
 #include "core/column_sum.h"

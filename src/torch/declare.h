@@ -198,6 +198,7 @@ void declare_routing(Library& library);
 void declare_losses(Library& library);
 void declare_quantize(Library& library);
 void declare_experts(Library& library);
+void declare_norm(Library& library);
 void declare_attention(Library& library);
 void declare_mhc(Library& library);
 void declare_log_probs(Library& library);

@@ -1,27 +1,15 @@
+// The expert layer and the matrix products, with their low-rank update.
 #include "moesaic/experts.h"
 
 #include "moesaic/gemm.h"
-#include "moesaic/norm.h"
 #include "ops/lora/lora.h"
 #include "torch/declare.h"
 
 namespace moesaic::torch {
 
-template <>
-const char* name_of(NormRounding value) {
-  switch (value) {
-    case NormRounding::BeforeWeight:
-      return "before_weight";
-    case NormRounding::AfterWeight:
-      return "after_weight";
-  }
-  return nullptr;
-}
-
 MOESAIC_FIELDS(ExpertRows, offsets, counts);
 MOESAIC_FIELDS(ExpertParameters, gate_up, down, limit);
 MOESAIC_FIELDS(ExpertGradients, x, weights, gate_up, down);
-MOESAIC_FIELDS(NormOptions, eps, rounding, weight_offset);
 
 namespace {
 
@@ -70,11 +58,6 @@ void declare_experts(Library& library) {
                                                      "out_saved", "grad_")
       .optional({"grad_x", "grad_weights", "grad_gate_up", "grad_down"});
   library.declare<"add_low_rank", add_low_rank>("base", "thin", "factor", "offsets", "scale", "out_y");
-  library.declare<"rms_norm", rms_norm>("x", "weight", kFields, "out_y");
-  library
-      .declare<"rms_norm_backward", rms_norm_backward>("grad_out_y", "x", "weight", kFields, "grad_x",
-                                                       "grad_weight")
-      .optional({"grad_x", "grad_weight"});
 }
 
 }  // namespace moesaic::torch

@@ -17,7 +17,7 @@ const char* keep(const std::string& text) {
 
 Library register_ops() {
   Library library;
-  for (const auto declare : {declare_routing, declare_losses, declare_quantize, declare_experts,
+  for (const auto declare : {declare_routing, declare_losses, declare_quantize, declare_experts, declare_norm,
                              declare_attention, declare_mhc, declare_log_probs})
     declare(library);
   TorchLibraryHandle definitions = nullptr;

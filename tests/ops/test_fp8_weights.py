@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from support.calls import cotangent, gpu_only
+from support.calls import cotangent, evaluate, gpu_only
 from support.compare import assert_near, assert_same_bits, peak, sum_error
-from support.inputs import distinct_ids, matrix, normal, quantized_matrix, uniform
+from support.inputs import distinct_ids, experts_arguments, matrix, normal, quantized_matrix, uniform
 from support.memory import largest_allocation, saved_for_backward, unreadable_except
 
 import moesaic
@@ -443,3 +443,17 @@ def test_quantize_weight_refuses_what_is_no_weight(device):
             moesaic.quantize_weight(wrong)
     with pytest.raises(TypeError, match="pow2"):
         moesaic.quantize_weight(weight, pow2="yes")
+
+
+@gpu_only
+@pytest.mark.large
+def test_deepseek_weights_past_2_to_the_31_elements(device):
+    """The last two of 76 experts, among all and alone."""
+    arguments = experts_arguments(200, 7168, 2048, 2, 2, BF16, device)
+    few, many = {}, {"ids": arguments["ids"] + 74}
+    for name in ("gate_up", "down"):
+        few[name] = reference.quantize_weight(arguments[name])
+        many[name] = moesaic.quantize_weight(arguments[name].repeat(38, 1, 1))
+        assert_same_bits([each[-2:] for each in many[name][:2]], list(few[name][:2]))
+    alone, among = (evaluate(moesaic.experts, arguments | each, ["x", "weights"]) for each in (few, many))
+    assert_same_bits(among, alone)

@@ -277,3 +277,25 @@ def test_operands_past_2_to_the_31_elements(device, dtype, n, k):
     alone = evaluate(moesaic.linear, {"x": tail, "weight": weight}, ["x", "weight"], on_the_tail)
     (y,), gradients = evaluate(moesaic.linear, {"x": x, "weight": weight}, ["x", "weight"], on_the_tail)
     assert_same_bits(([y[-64:]], gradients | {"x": gradients["x"][-64:]}), alone)
+
+
+@gpu_only
+@pytest.mark.large
+@pytest.mark.parametrize("layout", ["offsets", "padded", "masked"])
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_grouped_rows_past_2_to_the_31_elements(device, layout, is_quantized):
+    """The last of five experts has its rows, and its results, beyond that."""
+    share, width = 2**21 + 128, 256
+    rows = torch.zeros(5, share, width, device=device, dtype=BF16)
+    rows[4, :300] = normal(300, width, device=device, dtype=BF16)
+    weight = matrix(5, width, width, device=device, dtype=BF16)
+    weight, last = map(moesaic.quantize_weight, (weight, weight[4])) if is_quantized else (weight, weight[4])
+    expected = moesaic.linear(rows[4, :300], last)
+    counts = torch.tensor([0, 7, 0, 0, 300], device=device)
+    if layout == "masked":
+        y = moesaic.grouped_linear(rows, weight, counts=counts)
+    else:
+        offsets, counts = torch.arange(6, device=device) * share, counts if layout == "padded" else None
+        y = moesaic.grouped_linear(rows.flatten(0, 1), weight, offsets, counts=counts).view_as(rows)
+        assert not y[4, 300:].any()
+    assert_same_bits(y[4, :300], expected)

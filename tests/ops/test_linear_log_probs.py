@@ -169,6 +169,20 @@ def test_a_real_head_takes_512_mib(device, case, unpoisoned):
 
 
 @gpu_only
+@pytest.mark.large
+def test_a_head_past_2_to_the_31_elements(device):
+    """The weight, its gradient and the unfused logits all pass the limit."""
+    vocab, hidden = 2**19 + 77, normal(4200, 4096, device=device, dtype=BF16)
+    weight = matrix(4099, 4096, device=device, dtype=BF16).repeat(128, 1)[:vocab].requires_grad_()
+    targets = integers(vocab - 50, vocab, 4200, device=device)
+    fused = moesaic.linear_log_probs(hidden, weight, targets)
+    unfused = moesaic.log_probs(moesaic.linear(hidden, weight), targets)
+    assert_same_bits(fused, unfused)
+    ours, expected = (torch.autograd.grad(each.sum(), weight)[0][-77:].double() for each in (fused, unfused))
+    assert (ours - expected).norm() <= torch.finfo(BF16).eps * expected.norm()
+
+
+@gpu_only
 def test_a_transform_does_not_wait_for_the_device(device):
     arguments = head((9,), BF16, device) | OPTIONS["scaled"]
     graph, result = capture(lambda: evaluate(moesaic.linear_log_probs, arguments, TRAINED))

@@ -200,7 +200,12 @@ def repeated(x, times):
             "quantize",
             "swiglu",
             "mhc_post_pre-4-norm_weight",
+            "mhc_post_collapse-4-norm_weight",
+            "mhc_coefficients-4",
             "log_probs-filtered",
+            "sample-filtered",
+            "rms_norm",
+            "linear-fp8",
         )
     )
 )

@@ -14,13 +14,14 @@ namespace moesaic::gpu {
 enum class Multicast : uint8_t { None, A, B };
 
 struct Tiling {
+  // Tiles are numbered in bands of this many along n, so that those in flight share their operands in L2.
+  static constexpr int kBand = 12;
+
   int m_step;
   int m_tiles;
   // A group's n is cut into the fewest tiles of at most n_step, as evenly as multiples of `granule` allow.
   int n_step;
   int granule;
-  // Tiles are numbered in bands of this many along n, so that those in flight share their operands in L2.
-  int band = 12;
   Multicast multicast = Multicast::None;
 };
 

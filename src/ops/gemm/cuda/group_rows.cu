@@ -1,14 +1,13 @@
 // The two passes over the groups' rows that multiply nothing: the fill of rows without an owner, and the
 // gradient of the bias. Bad offsets leave no row with a sure owner, so they spoil the whole result.
-#include "cuda/reduce.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "ops/gemm/cuda/launchers.h"
+#include "shared/cuda/fill_rows.cuh"
 
 namespace moesaic::gpu {
 namespace {
 
 constexpr int kFillThreads = 256;
-constexpr int kNaNByte = 0xff;  // in every floating format
 
 __device__ bool any_group_is_bad(const Product& product) {
   bool bad = false;
@@ -26,36 +25,24 @@ __device__ bool is_owned(const Product& product, int row) {
   return row >= rows.first && row < rows.first + rows.count;
 }
 
-// The byte that the row is filled with, or -1 if it stays as it is.
 __device__ int filler_of(const Product& product, int64_t row, bool any_bad) {
   if (!product.groups.given.offsets)
     return product.groups[static_cast<uint32_t>(row) / static_cast<uint32_t>(product.groups.share)].count < 0
                ? kNaNByte
-               : -1;
+               : kNoFiller;
   if (any_bad) return kNaNByte;
-  return product.sums_rows || is_owned(product, static_cast<int>(row)) ? -1 : 0;
+  return product.sums_rows || is_owned(product, static_cast<int>(row)) ? kNoFiller : 0;
 }
 
-// Each lane decides for a row, and then the warp fills those that need it. Neighbouring rows go to different
-// warps, because gaps are runs of rows.
 template <class Word>
 __global__ void __launch_bounds__(kFillThreads)
     fill_kernel(const __grid_constant__ Product product, int64_t rows, int64_t words) {
   pdl_trigger_and_wait();
   const bool any_bad = any_group_is_bad(product);
   if (!any_bad && (product.sums_rows || !product.groups.given.offsets)) return;
-  const int64_t warps = gridDim.x * (kFillThreads / kWarp);
-  for (int64_t first = global_thread() / kWarp; first < rows; first += warps * kWarp) {
-    const int64_t own = first + lane_id() * warps;
-    const int filler = own < rows ? filler_of(product, own, any_bad) : -1;
-    for (uint32_t lanes = __ballot_sync(kAllLanes, filler >= 0); lanes != 0; lanes &= lanes - 1) {
-      const int lane = __ffs(lanes) - 1;
-      Word word;
-      memset(&word, __shfl_sync(kAllLanes, filler, lane), sizeof(Word));
-      Word* row = static_cast<Word*>(product.out.data) + (first + lane * warps) * words;
-      for (int64_t i = lane_id(); i < words; i += kWarp) row[i] = word;
-    }
-  }
+  fill_rows(static_cast<Word*>(product.out.data), rows, words, global_thread() / kWarp,
+            gridDim.x * (kFillThreads / kWarp),
+            [&](int64_t row) { return filler_of(product, row, any_bad); });
 }
 
 // A block takes 32 columns of one group. Its warps stride over the rows, and the first adds up their sums.

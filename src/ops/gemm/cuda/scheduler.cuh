@@ -59,7 +59,7 @@ class TileScheduler {
 
   __device__ Tile place(int group, Span rows, uint32_t number) const {
     const uint32_t units = n_units(rows);
-    const uint32_t band = tiling_.band >> n_pairing();
+    const uint32_t band = Tiling::kBand >> n_pairing();
     const uint32_t band_start = number / (band * m_units()) * band;
     const uint32_t width = min(band, units - band_start);
     const uint32_t in_band = number - band_start * m_units();

@@ -4,10 +4,10 @@
 // expert's rows are padded by 8 on average, and the same code streams the weights past a single token.
 // wgmma_quantized.cuh has the exception.
 //
-// The first warpgroup is the producer. It finds the block's tiles and fills a ring of stages, each with 128
-// bytes of k, behind full and empty barriers. One or two consumer warpgroups multiply and store, as
-// WgmmaShape describes. With many rows, a cluster of two blocks loads the operand that their tiles share by
-// multicast.
+// The first warpgroup is the producer. It finds the block's tiles and fills a ring of stages, each with one
+// or three steps of 128 bytes of k, behind full and empty barriers. One or two consumer warpgroups multiply
+// and store, as WgmmaShape describes. With many rows, a cluster of two blocks loads the operand that their
+// tiles share by multicast.
 //
 // Dynamic shared memory holds the stages, as WgmmaPipeline lays them out. The barriers, the tiles' places and
 // each consumer's staging buffer are static.
