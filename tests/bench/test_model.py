@@ -77,7 +77,7 @@ def test_each_variant_runs_what_it_names(shape, device, narrow, monkeypatch):
 def test_exact_mode_decodes_by_rollout(device, variant, narrow, monkeypatch):
     """A narrow model's replayed steps are shorter than the noise in recording them, so times are made up."""
 
-    def untimed(calls, device):
+    def untimed(calls, device, kind):
         for call in calls:
             call()
         return range(len(calls), 0, -1), 0

@@ -14,9 +14,8 @@ from .shapes import Model, Sizes
 from .variants import Decoder, Variant
 
 STEPS = ("training", "decoding")
-# The first call compiles and tunes. On a GPU the next two record CUDA graphs.
-_WARM_UPS = {"cpu": 1, "cuda": 3}
-_REPEATS = {"cpu": 3, "cuda": 7}
+# The first call compiles and tunes. A training step on a GPU is short, and gets more calls.
+_WARM_UPS_AND_REPEATS = {"long": (1, 3), "short": (3, 7)}
 _FIRST_TOKENS = 3  # One comes from the prompt's pass, and the next may record a graph.
 
 
@@ -50,7 +49,7 @@ def _train(model: Model, forward: Model, batch: int, length: int) -> Figures:
         loss.backward()
         return loss
 
-    [ms], peak = _measure([step], model.device)
+    [ms], peak = _measure([step], model.device, "short" if tokens.is_cuda else "long")
     loss = step().item()
     gradients = [each.grad for each in model.parameters() if each.grad is not None]
     norms = torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in gradients])
@@ -63,7 +62,7 @@ def _decode(decoder: Decoder, sizes: Sizes, batch: int, model: Model) -> Figures
     prompts = _tokens(model, batch, sizes.prompt)
     counts = (_FIRST_TOKENS + sizes.new_tokens, _FIRST_TOKENS)
     calls = [functools.partial(decoder, model, prompts, count) for count in counts]
-    (whole_ms, prompt_ms), peak = _measure(calls, model.device)
+    (whole_ms, prompt_ms), peak = _measure(calls, model.device, "long")
     if whole_ms <= prompt_ms:
         raise RuntimeError("the prompt's time varied by more than the new tokens took; raise --new-tokens")
     return Figures((whole_ms - prompt_ms) / sizes.new_tokens, peak)
@@ -74,12 +73,15 @@ def _tokens(model: Model, batch: int, length: int) -> Tensor:
     return torch.randint(model.config.vocab_size, (batch, length), generator=generator).to(model.device)
 
 
-def _measure(calls: Sequence[Callable[[], object]], device: torch.device) -> tuple[list[float], int]:
+def _measure(
+    calls: Sequence[Callable[[], object]], device: torch.device, kind: str
+) -> tuple[list[float], int]:
     """Each call's median milliseconds when they take turns, and the peak bytes once they are warm."""
-    for call in [*calls] * _WARM_UPS[device.type]:
+    warm_ups, repeats = _WARM_UPS_AND_REPEATS[kind]
+    for call in [*calls] * warm_ups:
         call()
     _reset_peak(device)
-    rounds = [list(_times_ms(calls, device)) for _ in range(_REPEATS[device.type])]
+    rounds = [list(_times_ms(calls, device)) for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)], _peak_bytes(device)
 
 

@@ -1,5 +1,6 @@
 """Liger: hyper-connections, unfiltered log-probabilities and the head without its logits."""
 
+import os
 from importlib import import_module
 
 import torch
@@ -44,7 +45,8 @@ def _log_probs(logits: Tensor, targets: Tensor, top_k: int | None, top_p: float)
 
 
 def _head_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """On Hopper these are its CuTe kernels."""
+    """On Hopper these are its CuTe kernels. Its check of the targets would wait for the device."""
+    os.environ.setdefault("LIGER_SCALED_CE_SM90_VALIDATE_TARGETS", "0")
     head = import_module("liger_kernel.ops.fused_linear_scaled_cross_entropy")
     losses: Tensor = head.LigerFusedLinearScaledCrossEntropyFunction.apply(hidden, weight, targets)
     return losses
