@@ -14,8 +14,8 @@ MODULES = ("", ".nn", ".rl", ".integrations.transformers", ".integrations.trl", 
 OPENING = """# API
 
 `scripts/update_api.py` writes this page from the docstrings. The [other pages](../README.md#pages) have the
-examples and the details. `moesaic.reference` has each operation in plain PyTorch, and the C++ API is described in
-its [headers](../include/moesaic)."""
+examples and the details. `moesaic.reference` has each operation in plain PyTorch, and the C++ API is
+described in its [headers](../include/moesaic)."""
 
 
 def signature(item: Any) -> str:

@@ -145,9 +145,10 @@ def test_it_compiles_as_one_graph(architecture):
     assert all(re.search(rf"_moesaic\.{name}", graph) for name in ("experts", "rms_norm", "log_probs"))
 
 
-def compiled_attention_masks(architecture, inputs, **changes):
+def compiled_attention_masks(architecture, inputs, change=lambda model: None, **changes):
     """Whether each layer's attention gets a mask. The outputs must be those of the unpatched, eager model."""
     plain = exact_models.build(architecture, **changes)
+    change(plain)
     patched, masks = copy.deepcopy(plain), []
 
     def backend(graph, _):
@@ -179,6 +180,32 @@ def test_compiled_attention_keeps_any_other_mask(cause):
     values = {"attention_mask": [[0, 0, 1, 1, 1, 1]] * 2, "position_ids": [[0, 1, 2, 0, 1, 2]] * 2}
     inputs, changes = ({cause: torch.tensor(values[cause])}, {}) if cause in values else ({}, {cause: 3})
     assert compiled_attention_masks("mixtral", inputs, **changes) == [True, True]
+
+
+@pytest.mark.parametrize("source", ["hook", "subclass", "function"])
+def test_compiled_attention_keeps_a_mask_from_other_code(source, monkeypatch):
+    window = torch.ones(1, 1, 6, 6, dtype=torch.bool).tril().triu(-1)
+    mixtral = transformers.models.mixtral.modeling_mixtral
+
+    class Windowed(mixtral.MixtralModel):
+        def forward(self, input_ids, attention_mask, **others):
+            return super().forward(input_ids, window, **others)
+
+    def give_window(layer, args, kwargs):
+        assert not any("moesaic" in name for name in kwargs)
+        return args, kwargs | {"attention_mask": window}
+
+    def change(model):
+        if source == "hook":
+            for layer in model.model.layers:
+                layer.register_forward_pre_hook(give_window, with_kwargs=True)
+        elif source == "subclass":
+            model.model.__class__ = Windowed
+        else:
+            moesaic.patch(copy.deepcopy(model))  # which makes our classes while the function is stock
+            monkeypatch.setattr(mixtral, "create_causal_mask", lambda **_: window)
+
+    assert compiled_attention_masks("mixtral", {}, change) == [True, True]
 
 
 IN_A_NEW_PROCESS = """

@@ -11,8 +11,9 @@ import trl
 from exact_models import build
 from support.calls import cpu_only, gpu_only
 from support.ranks import RankPool, Ranks
-from tiny_models import kernel_calls, tokenizer
+from tiny_models import batch, kernel_calls, kernels_of, tokenizer
 
+import moesaic
 from moesaic.integrations.trl import GRPOTrainer
 
 pytestmark = pytest.mark.slow
@@ -46,9 +47,9 @@ def save(folder, architecture="qwen3_moe", **changes):
     return str(folder)
 
 
-def make(folder, cls=GRPOTrainer, lora=False, named=None, **changes):
+def make(folder, cls=GRPOTrainer, lora=False, named=None, model=None, **changes):
     return cls(
-        str(folder),
+        model or str(folder),
         large_numbers,
         trl.GRPOConfig(f"{folder}/output", **SETTINGS | changes),
         PROMPTS,
@@ -150,6 +151,22 @@ def test_the_reward_rises_and_the_result_loads_unpatched(device, tmp_path):
 def test_a_setting_that_cannot_be_honoured_raises_at_construction(tmp_path, changes, cause):
     with pytest.raises(ValueError, match=cause):
         make(save(tmp_path), **changes)
+
+
+@pytest.mark.parametrize(("mode", "kernel"), [("routing", "route"), ("fast", "experts")])
+def test_a_refused_model_keeps_its_patch(tmp_path, mode, kernel):
+    model = build("mixtral", attention_dropout=0.1)
+    moesaic.patch(model, mode)
+    before = kernels_of(model, batch())
+    with pytest.raises(ValueError, match="dropout"):
+        make(tmp_path, model=model)
+    assert kernel in before and kernels_of(model, batch()) == before
+
+
+def test_unpatch_removes_what_the_trainer_added(tmp_path):
+    ours, trls = (make(save(tmp_path), cls, bf16=False).model for cls in (GRPOTrainer, trl.GRPOTrainer))
+    moesaic.unpatch(ours)
+    assert ours.forward.__code__ is trls.forward.__code__
 
 
 def test_disable_dropout_covers_attention_and_jitter(tmp_path):

@@ -35,6 +35,12 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
+def at_least(name: str, value: Any, least: int = 1) -> int:
+    if (count := integer(name, value)) < least:
+        raise ValueError(f"{name} must be {least} or more, got {count}")
+    return count
+
+
 def number(name: str, value: Any) -> float:
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):

@@ -15,6 +15,7 @@ from moesaic._ops import checks as check
 from moesaic.integrations.transformers import _scoring, patch, unpatch
 from moesaic.integrations.transformers._exact import check_architecture
 from moesaic.integrations.transformers._language_model import exact_language_model
+from moesaic.integrations.transformers._patching import mode_of
 from moesaic.integrations.transformers._replacement import Module
 
 __all__ = ["GRPOTrainer"]
@@ -26,8 +27,9 @@ _CUT_SHARE = "sampling/cut_share"
 class GRPOTrainer(grpo_trainer.GRPOTrainer):
     """Takes the arguments of TRL's trainer, and patches the policy and the reference with `mode="exact"`.
 
-    With a filter, tokens are scored over the sets that they were drawn from. A set has at most `top_k`
-    tokens, or else `max_kept`. A setting that would make the two sides differ raises `ValueError`.
+    That replaces an earlier patch. With a filter, tokens are scored over the sets that they were drawn from.
+    A set has at most `top_k` tokens, or else `max_kept`. A setting that would make the two sides differ
+    raises `ValueError`.
     """
 
     model: Module
@@ -43,8 +45,7 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
         max_kept: int = 4096,
         **named: Any,
     ) -> None:
-        if check.integer("max_kept", max_kept) < 1:
-            raise ValueError(f"max_kept must be 1 or more, got {max_kept}")
+        check.at_least("max_kept", max_kept)
         for setting, cause in _refused_settings(args) if args is not None else ():
             raise ValueError(f"moesaic's GRPOTrainer cannot honour {setting}, {cause}")
         if not isinstance(model, str):
@@ -171,14 +172,17 @@ def _make_exact(model: Module, training: bool, disable_dropout: bool) -> Module:
     for module in model.modules() if disable_dropout else ():  # TRL turns off only `nn.Dropout`.
         for name in vars(module).keys() & {"attention_dropout", "jitter_noise"}:
             setattr(module, name, 0.0)
+    earlier_mode = mode_of(model)
     unpatch(model)
-    report = patch(model, mode="exact")
     try:
+        patch(model, mode="exact")
         language_model = exact_language_model(model.train(training))  # Dropout is refused before any step.
         if language_model.lm_head.weight.element_size() == 1:
             raise ValueError("moesaic's GRPOTrainer cannot score with an FP8 lm_head")
     except ValueError:
-        report.undo()
+        unpatch(model)
+        if earlier_mode:
+            patch(model, earlier_mode)
         raise
     _scoring.install(language_model)
     return language_model

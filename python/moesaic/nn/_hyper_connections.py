@@ -38,8 +38,7 @@ class _Projection(nn.Module):
         super().__init__()
         if not 1 <= check.integer("streams", streams) <= _MAX_STREAMS:
             raise ValueError(f"streams must be from 1 to {_MAX_STREAMS}, got {streams}")
-        if check.integer("hidden_size", hidden_size) < 1:
-            raise ValueError(f"hidden_size must be positive, got {hidden_size}")
+        check.at_least("hidden_size", hidden_size)
         self.hidden_size, self.streams = hidden_size, streams
         self.fn = nn.Parameter(torch.empty(mixes, streams * hidden_size, device=device))
         self.scale = nn.Parameter(torch.empty(scales, device=device))

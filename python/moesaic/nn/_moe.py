@@ -11,16 +11,11 @@ from moesaic._ops import checks as check
 from ._router import Router
 
 
-def _size(name: str, value: int, least: int = 1) -> int:
-    if (size := check.integer(name, value)) < least:
-        raise ValueError(f"{name} must be {least} or more, got {size}")
-    return size
-
-
 class MoE(nn.Module):
     """A `Router`, whose options it takes, and its SwiGLU experts.
 
     With `shared_size`, every token also passes through one more expert of that width, with weight 1.
+    `limit` is that of `swiglu`, and a call's `mask` and `ids` go to the router.
 
         y, logits = moe(x)
         loss = ... + 0.01 * moesaic.balance_loss(logits, moe.router.top_k)
@@ -43,8 +38,10 @@ class MoE(nn.Module):
         **router_options: Any,
     ) -> None:
         super().__init__()
-        hidden, width = _size("hidden_size", hidden_size), _size("intermediate_size", intermediate_size)
-        experts, shared = _size("num_experts", num_experts), _size("shared_size", shared_size, least=0)
+        hidden = check.at_least("hidden_size", hidden_size)
+        width = check.at_least("intermediate_size", intermediate_size)
+        experts = check.at_least("num_experts", num_experts)
+        shared = check.at_least("shared_size", shared_size, 0)
         # An empty batch is checked like any other, so a wrong limit raises here and not at the first call.
         _ops.swiglu(torch.empty(0, 2, dtype=torch.float32, device="cpu"), limit=limit)
         self.limit = limit

@@ -71,6 +71,7 @@ class Router(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws a new weight, and zeroes the bias and `counts`."""
         nn.init.normal_(self.weight, std=self.weight.shape[1] ** -0.5)
         if self.bias is not None:
             self.bias.zero_()
@@ -81,7 +82,10 @@ class Router(nn.Module):
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Weights and ids [..., top_k] for x [..., hidden_size], and the logits that router losses take."""
+        """Weights and ids [..., top_k] for x [..., hidden_size], and the logits that router losses take.
+
+        `mask` and `ids` are those of `route`.
+        """
         if self.bias is not None and self.bias.dtype != torch.float32:
             self._widen_bias()
         logits = gate_logits(x, self.weight)

@@ -91,7 +91,7 @@ def mhc_coefficients(
     hc_eps: float = 1e-6,
     sinkhorn_iters: int = 20,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(pre, post, comb)."""
+    """The coefficients of `mhc_pre`, as (pre, post, comb)."""
     n = residual.shape[-2]
     mixes, biases = _project(residual, fn, rms_eps).split([n, n, n * n], -1), base.split([n, n, n * n])
     pre_logits, post_logits, comb_logits = (mixes[part] * scale[part] + biases[part] for part in range(3))

@@ -30,9 +30,11 @@ class Rollout:
     sequences: Tensor
     """The prompts and their completions, [B, length]."""
     attention_mask: Tensor
+    """That of `sequences`."""
     tokens: Tensor
     """The completions alone, [B, new tokens]."""
     log_probs: Tensor
+    """Those of `tokens`, under the filters."""
     kept: Tensor | None
     """With `max_kept`, the set that each token was drawn from, [B, new tokens, max_kept]."""
     routing: Tensor | None
@@ -60,15 +62,15 @@ def rollout(
 ) -> Rollout:
     """Samples a completion of each left-padded prompt, from a model that is patched with `mode="exact"`.
 
-    The log-probs have the bits that `log_probs` gives, with the same filters, for the logits of a training
-    pass over the result. A completion depends on its prompt and its entry of `seeds` alone. The filters are
-    those of `sample`, as numbers or as one value for each row.
+    The log-probs have the bits that `log_probs` gives for the logits of a training pass over the result: with
+    the same filters or, if `max_kept` has cut the sets, with `kept=`. The filters are those of `sample`, as
+    numbers or as one value for each row. A completion depends on its prompt and its entry of `seeds` alone,
+    and ends at any of `eos_token_id`, by default the model's. `record_routing` keeps each token's experts,
+    and `progress` shows a bar.
     """
     language_model = exact_language_model(model)
     mask = _checked_mask(input_ids, attention_mask)
-    steps = check.integer("max_new_tokens", max_new_tokens)
-    if steps < 1:
-        raise ValueError(f"rollout: max_new_tokens must be 1 or more, got {steps}")
+    steps = check.at_least("max_new_tokens", max_new_tokens)
     settings = language_model.generation_config
     ends = _integers("eos_token_id", settings.eos_token_id if eos_token_id is None else eos_token_id)
     pad = (_integers("pad_token_id", settings.pad_token_id) or ends or [0])[0]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._exact import exact_replacements_for
+from ._exact_table import exact_replacements_for
 from ._models import known_class, replacements_for
 from ._replacement import CannotSwap, Forward, Module, Replacement, StandIn
 from ._swap import SWAP_ATTRIBUTE, Swap

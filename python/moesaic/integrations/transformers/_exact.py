@@ -1,51 +1,14 @@
-"""Exact mode's table of models, and the check that nothing in a model could make bits depend on the batch."""
+"""Exact mode's check that nothing in a model could make bits depend on the batch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from . import _attention, _dense, _experts, _lora, _rope
-from ._models import replacements_for
-from ._replacement import Module, Replacement, inexact, no_trial, refused
-from ._replay import is_model_class
-from ._swap import CARRIER, Swap, base_class, no_change, swap_of
+from . import _lora
+from ._classes import ARCHITECTURES, is_head_model, language_models
+from ._replacement import Module, inexact
+from ._swap import Swap, base_class, swap_of
 from ._wrappers import is_parallelized, reaches_class_forward
-
-# Each folder of `transformers.models`, and what its classes' names start with.
-ARCHITECTURES = {
-    "deepseek_v3": "DeepseekV3",
-    "ernie4_5_moe": "Ernie4_5_Moe",
-    "glm4_moe": "Glm4Moe",
-    "granitemoe": "GraniteMoe",
-    "llama": "Llama",
-    "mixtral": "Mixtral",
-    "olmoe": "Olmoe",
-    "qwen2_moe": "Qwen2Moe",
-    "qwen3": "Qwen3",
-    "qwen3_moe": "Qwen3Moe",
-}
-_PREFIXES = {
-    f"transformers.models.{folder}.modeling_{folder}": name for folder, name in ARCHITECTURES.items()
-}
-
-# For a module that only calls others, and adds or scales their results. That is exact as it stands.
-_UNCHANGED = Replacement(CARRIER, no_change, no_trial)
-_ROLES: dict[str, Sequence[Replacement]] = {
-    "Model": [_attention.BACKBONE],
-    "Attention": [_attention.ATTENTION],
-    "RotaryEmbedding": _rope.TABLES,
-    "MLP": [_dense.MLP],
-    "DecoderLayer": [_UNCHANGED],
-    "SparseMoeBlock": [_UNCHANGED],
-    "MoE": [_UNCHANGED],
-}
-# Classes that need more than their role's replacement. No trial could rule out a clamp such as OLMoE's.
-_CLASSES: dict[str, Sequence[Replacement]] = {"Qwen2MoeSparseMoeBlock": [_dense.QWEN2_BLOCK]} | {
-    f"{name}Attention": [_attention.LLAMA_STYLE, _attention.ATTENTION]
-    for name in ("GraniteMoe", "Llama", "Mixtral", "Qwen2Moe", "Qwen3", "Qwen3Moe")
-}
-# The model's own activation would round by the batch, as `_dense` explains.
-_OTHER_EXPERTS = refused(_experts.KIND, "it is not a plain SwiGLU")
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 _WRAPPERS = {
@@ -54,47 +17,6 @@ _WRAPPERS = {
     "peft.utils.other.ModulesToSaveWrapper",
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.CheckpointWrapper",
 }
-
-
-def _known_class(cls: type) -> type | None:
-    return next((base for base in cls.__mro__ if base.__module__ in _PREFIXES), None)
-
-
-def _role(cls: type) -> str | None:
-    """What follows the architecture's name in that of a class of a supported modeling file."""
-    known = _known_class(cls)
-    return None if known is None else known.__name__.removeprefix(_PREFIXES[known.__module__])
-
-
-def exact_replacements_for(cls: type) -> Sequence[Replacement]:
-    if general := replacements_for(cls):
-        return [
-            _OTHER_EXPERTS if each in (_experts.COMPOSED, _experts.FP8_COMPOSED) else each for each in general
-        ]
-    if issubclass(cls, nn.Linear):
-        return [_dense.LINEAR]
-    if (name := getattr(_known_class(cls), "__name__", None)) in _CLASSES:
-        return _CLASSES[name]
-    role = _role(cls)
-    if role in _ROLES:
-        return _ROLES[role]
-    return [_UNCHANGED] if role is not None and is_model_class(cls) else []
-
-
-def is_backbone(cls: type) -> bool:
-    return _role(cls) == "Model"
-
-
-def is_head_model(cls: type) -> bool:
-    """Such a model only applies a head and a loss, so accelerate and TRL may wrap its `forward`."""
-    return is_model_class(cls) and not is_backbone(cls)
-
-
-def language_models(model: nn.Module) -> list[Module]:
-    """The outermost transformers models of a supported architecture. A wrapper around one is the user's."""
-    if _role(type(model)) is not None and is_model_class(type(model)):
-        return [model]
-    return [found for child in model.children() for found in language_models(child)]
 
 
 def check_architecture(model: nn.Module) -> None:

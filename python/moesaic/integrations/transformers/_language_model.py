@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from . import _exact
+from ._classes import language_models
 from ._replacement import Module, check_is_module, inexact
 from ._subclass import ensure_exact
 from ._swap import is_exact
@@ -12,7 +13,7 @@ from ._swap import is_exact
 
 def watch_wrapped_heads(model: nn.Module) -> None:
     """A language model whose `forward` was wrapped before `patch` has no swap that would check its head."""
-    for language_model in _exact.language_models(model):
+    for language_model in language_models(model):
         if not is_exact(language_model):
             language_model.register_forward_pre_hook(check_head)
 
@@ -32,7 +33,7 @@ def exact_language_model(model: nn.Module) -> Module:
     """The one causal language model inside any wrappers, which has passed `ensure_exact`."""
     check_is_module(model)
     _exact.check_architecture(model)
-    found, *others = _exact.language_models(model)
+    found, *others = language_models(model)
     if others or not hasattr(found, "lm_head"):
         raise ValueError(f"model: expected one causal language model, got {type(model).__name__}")
     if not is_exact(found.model):

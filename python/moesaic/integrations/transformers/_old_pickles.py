@@ -9,9 +9,10 @@ import gc
 import sys
 from typing import Any
 
+from ._classes import is_model_class
 from ._models import known_class, routes_tokens
 from ._replacement import Module
-from ._replay import carriers, is_model_class
+from ._replay import carriers
 from ._subclass import check_unpickled, class_for, generated_class, install
 from ._swap import SWAP_ATTRIBUTE, UNCHECKED, carrier_swap, swap_of
 

@@ -8,8 +8,21 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from . import _exact, _experts, _interface, _language_model, _lm_loss, _lora, _norms, _replay, _subclass
+from . import (
+    _dense,
+    _exact,
+    _experts,
+    _interface,
+    _language_model,
+    _lm_loss,
+    _lora,
+    _norms,
+    _replay,
+    _scoring,
+    _subclass,
+)
 from ._check import candidates_for, checked_swap
+from ._classes import is_from_transformers
 from ._lm_loss import LossFunction, loss_of
 from ._models import check_version
 from ._replacement import CannotSwap, Module, check_is_module
@@ -17,7 +30,7 @@ from ._swap import CARRIER, Swap, base_class, carrier_swap, swap_of
 from ._wrappers import is_parallelized, reaches_class_forward
 
 _ROUTING_KINDS = {"router", "balance loss", "hyper-connection", "stream mixing"}
-_FAST_KINDS = _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND, "linear"}
+_FAST_KINDS = _ROUTING_KINDS | {_experts.KIND, _norms.KIND, _lm_loss.KIND, _dense.KIND}
 _KINDS = {
     "routing": _ROUTING_KINDS,
     "fast": _FAST_KINDS,
@@ -133,6 +146,17 @@ def unpatch(model: nn.Module) -> None:
     _restore_all(model, lambda change: True)
 
 
+def mode_of(model: nn.Module) -> str | None:
+    """The least mode that makes the swaps that this model has."""
+    swaps = list(filter(None, map(swap_of, model.modules())))
+    if any(swap.is_exact for swap in swaps):
+        return "exact"
+    kinds = {swap.replacement.kind for swap in swaps} - {CARRIER}
+    if kinds - _ROUTING_KINDS or any(map(loss_of, model.modules())):
+        return "fast"
+    return "routing" if kinds else None
+
+
 def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bool]) -> None:
     for module in list(model.modules()):
         if (loss := loss_of(module)) and is_chosen(loss):
@@ -145,6 +169,7 @@ def _restore_all(model: nn.Module, is_chosen: Callable[[Swap | LossFunction], bo
             _interface.deselect(module)
     for module in model.modules():
         _language_model.stop_watching_head(module)
+        _scoring.remove_unless_exact(module)
 
 
 def _checked_swaps(model: nn.Module, mode: str, report: PatchReport) -> dict[nn.Module, Swap]:
@@ -182,7 +207,7 @@ def _checked_losses(model: nn.Module, mode: str, report: PatchReport) -> dict[Mo
 def _holds_linear_layers(module: nn.Module) -> bool:
     """Of transformers' modules, those in which PEFT has wrapped a linear layer, or could."""
     has_any = _linear_wrappers(module) or any(isinstance(child, nn.Linear) for child in module.children())
-    return bool(has_any) and _replay.is_from_transformers(module) and reaches_class_forward(module)
+    return bool(has_any) and is_from_transformers(module) and reaches_class_forward(module)
 
 
 def _linear_wrappers(module: nn.Module) -> list[nn.Module]:

@@ -17,13 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._classes import is_from_transformers, is_model_class
 from ._models import routes_tokens
 from ._replacement import LiveStandIn, Module, StandIn
 from ._swap import swap_of
 from ._wrappers import reaches_class_forward
 
 KEYWORD = "routing"
-_MODELING_FILES = ("transformers.models.", "transformers.modeling_")
+
 
 Compute = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
 """Runs a module's replacement, or else its own `forward`."""
@@ -182,17 +183,6 @@ def _is_layer(module: Module) -> bool:
 
 def _is_model(module: Module) -> bool:
     return is_model_class(module.__class__)
-
-
-def is_model_class(cls: type) -> bool:
-    from transformers.modeling_utils import PreTrainedModel
-
-    return issubclass(cls, PreTrainedModel)
-
-
-def is_from_transformers(module: Module) -> bool:
-    """PEFT's wrapper also has a base from transformers, but none from a modeling file."""
-    return any(cls.__module__.startswith(_MODELING_FILES) for cls in type(module).__mro__)
 
 
 def _name(module: Module, model: Module) -> str:

@@ -15,6 +15,7 @@ from moesaic import _ops
 
 from ._replacement import Forward, Module
 from ._subclass import ensure_exact
+from ._swap import is_exact
 
 _KEYWORD = "moesaic_request"
 
@@ -35,8 +36,19 @@ class Request:
 def install(model: Module) -> None:
     """Lets `score` call this language model, and any wrapper that it has or gets."""
     forward = functools.partial(_forward, model, model.forward)
+    vars(forward)["replaced"] = vars(model).get("forward")
     vars(forward)["__signature__"] = inspect.signature(model.forward)  # `generate` reads it.
     model.forward = forward
+
+
+def remove_unless_exact(model: Module) -> None:
+    """Under a later wrapper it stays, and passes every ordinary call on."""
+    forward: Any = vars(model).get("forward")
+    if getattr(forward, "func", None) is not _forward or is_exact(model.base_model):
+        return
+    del model.forward
+    if forward.replaced is not None:
+        model.forward = forward.replaced
 
 
 def score(model: Module, input_ids: Tensor, attention_mask: Tensor, request: Request) -> dict[str, Tensor]:

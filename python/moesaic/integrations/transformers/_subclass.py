@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from . import _causal, _dense, _exact, _experts, _lora, _replay
+from . import _causal, _classes, _dense, _exact, _experts, _lora, _replay
 from ._check import checked_swap
 from ._models import check_version
 from ._replacement import CannotSwap, Forward, Module, inexact
@@ -146,7 +146,7 @@ def _set_class(module: Module, cls: type) -> None:
 
 @functools.cache
 def _generate(base: Any) -> Any:
-    is_model, is_backbone = _replay.is_model_class(base), _exact.is_backbone(base)
+    is_model, stock_mask = _classes.is_model_class(base), _causal.stock_mask_code(base)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may hold on to this method after the swap has been removed.
@@ -160,7 +160,7 @@ def _generate(base: Any) -> Any:
         """A compiler would fuse element-wise operations, and so round differently from an eager sampler."""
         if is_model:
             ensure_exact(module)
-        if not swap.holds(module) and not _exact.is_head_model(base):
+        if not swap.holds(module) and not _classes.is_head_model(base):
             raise inexact(f"code that its {base.__name__}'s kernels bypass has been replaced or hooked")
         return run(swap, module, args, kwargs)
 
@@ -174,10 +174,8 @@ def _generate(base: Any) -> Any:
             result = swap.replacement.forward(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if is_backbone and torch.compiler.is_compiling():
-            kwargs = _causal.backbone_keywords(module, args, kwargs)
-        elif _causal.KEYWORD in kwargs:
-            kwargs = _causal.layer_keywords(kwargs)
+        if stock_mask and torch.compiler.is_compiling():
+            kwargs = _causal.backbone_keywords(stock_mask, module, args, kwargs)
         return base.forward(module, *args, **kwargs)
 
     # `generate` and `Trainer` read the signature. `functools.wraps` would also set `__wrapped__`, which
@@ -187,9 +185,10 @@ def _generate(base: Any) -> Any:
         _replay.signature_with_keyword(base) if is_model else inspect.signature(base.forward)
     )
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    mixins = (_causal.Layer,) if _classes.role_of(base) == "DecoderLayer" else ()
     cls: Any = type(
         base.__name__,
-        (_GeneratedModel if is_model else _Generated, base),
+        (_GeneratedModel if is_model else _Generated, *mixins, base),
         names | {"forward": forward, "_moesaic_base": base},
     )
     cls._moesaic_forward = cls.forward  # with any wrapper that the base's `__init_subclass__` has added
