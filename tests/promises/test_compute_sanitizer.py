@@ -36,4 +36,6 @@ def test_compute_sanitizer_finds_nothing(device, tool, part):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "all launched" in done.stdout, done.stdout + done.stderr
+    # A warning does not change the exit status.
+    is_clean = done.returncode == 0 and "Warning: Race" not in done.stdout
+    assert is_clean and "all launched" in done.stdout, done.stdout + done.stderr

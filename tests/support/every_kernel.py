@@ -62,7 +62,9 @@ def private_kernels(device):
         offsets = torch.tensor([1, 1, 3, rows - 1], dtype=torch.int32, device=device) if experts else None
         a, b = (normal(*experts, *size, device=device, dtype=BF16) for size in ((24, 136), (136, 24)))
         arguments = {"product": torch.neg, "x": normal(rows, 136, device=device, dtype=BF16)}
-        evaluate(with_adapters, arguments | {"adapters": [Adapter(a, b, 2.0)], "offsets": offsets}, ["x"])
+        # The dense backward pass adds only cuBLAS's product, which by itself crashes racecheck at 301 rows.
+        trained = ["x"] if experts else []
+        evaluate(with_adapters, arguments | {"adapters": [Adapter(a, b, 2.0)], "offsets": offsets}, trained)
 
 
 def mhc(device):

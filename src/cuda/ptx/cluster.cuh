@@ -42,20 +42,20 @@ __device__ __forceinline__ T* in_cluster_block(T* own, int block) {
   return own;
 }
 
-// An mbarrier for one use, in shared memory. It opens when the bytes that the block expects have arrived.
+// An mbarrier for one use, in shared memory. It opens when the words that the block expects have arrived.
 class ClusterMbarrier {
  public:
   // One thread calls it, and the cluster's barrier comes between it and any `store`.
-  __device__ __forceinline__ void expect(int bytes) {
+  __device__ __forceinline__ void expect(int words) {
     MOESAIC_CLUSTER_ASM(
         "mbarrier.init.shared::cta.b64 [%0], 1;"
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
         "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)),
-        "r"(bytes)
+        "r"(8 * words)
         : "memory");
   }
 
-  // Stores to the shared variable `slot` of `block`, and counts its bytes on that block's barrier.
+  // Stores to the shared variable `slot` of `block`, and counts the word on that block's barrier.
   __device__ __forceinline__ void store(int block, uint64_t* slot, uint64_t word) {
     MOESAIC_CLUSTER_ASM(
         "{ .reg .b32 slot, barrier;"
@@ -64,17 +64,6 @@ class ClusterMbarrier {
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [slot], %3, [barrier]; }" ::"r"(
             shared_address(slot)),
         "r"(shared_address(this)), "r"(block), "l"(word)
-        : "memory");
-  }
-
-  __device__ __forceinline__ void store(int block, float* slot, float value) {
-    MOESAIC_CLUSTER_ASM(
-        "{ .reg .b32 slot, barrier;"
-        "mapa.shared::cluster.u32 slot, %0, %2;"
-        "mapa.shared::cluster.u32 barrier, %1, %2;"
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [barrier]; }" ::"r"(
-            shared_address(slot)),
-        "r"(shared_address(this)), "r"(block), "f"(value)
         : "memory");
   }
 

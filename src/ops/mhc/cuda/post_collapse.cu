@@ -3,7 +3,8 @@
 //
 // All warps have the same role: they mix their slices, write them, and collapse them while they are in
 // registers (layer_input.cuh). Shared memory is one `Squares`, through which they pool the norm's sums.
-#include "cuda/ptx/cluster.cuh"
+#include <cuda/ptx>
+
 #include "ops/mhc/cuda/layer_input.cuh"
 #include "ops/mhc/cuda/mixer.cuh"
 
@@ -13,26 +14,39 @@ namespace {
 using namespace gpu;
 
 // In a cluster, each sum is sent to every block with st.async. A cluster barrier would have to wait for the
-// stores of the new residual first.
+// stores of the new residual first. With a ClusterMbarrier, ptxas 13.0 has the whole warp initialize it here,
+// which racecheck reports.
 struct Squares {
-  ClusterMbarrier arrived;
+  uint64_t mbarrier;
   float of_lane[kWarp];
 
-  __device__ __forceinline__ void initialize(int cluster) {
+  __device__ __forceinline__ void initialize([[maybe_unused]] int cluster) {
+#if __CUDA_ARCH__ >= 900
+    namespace ptx = cuda::ptx;
     if (cluster == 1) return;
-    if (threadIdx.x == 0) arrived.expect(sizeof(of_lane));
-    cluster_arrive_relaxed();
-    cluster_wait();
+    if (threadIdx.x == 0) ptx::mbarrier_init(&mbarrier, 1);
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+    if (threadIdx.x == 0)
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &mbarrier,
+                                     sizeof(of_lane));
+#endif
   }
 
-  __device__ __forceinline__ float gather(int cluster, bool holds, float sum) {
+  __device__ __forceinline__ float gather([[maybe_unused]] int cluster, bool holds, float sum) {
+#if __CUDA_ARCH__ >= 900
     if (cluster > 1) {
-      for (int block = 0; holds && block < cluster; ++block) arrived.store(block, &of_lane[lane_id()], sum);
-      arrived.wait();
-    } else {
-      if (holds) of_lane[lane_id()] = sum;
-      __syncthreads();
+      for (int block = 0; holds && block < cluster; ++block) {
+        auto* other = static_cast<Squares*>(__cluster_map_shared_rank(this, block));
+        cuda::ptx::st_async(&other->of_lane[lane_id()], sum, &other->mbarrier);
+      }
+      while (!cuda::ptx::mbarrier_try_wait_parity(&mbarrier, 0)) {
+      }
+      return of_lane[lane_id()];
     }
+#endif
+    if (holds) of_lane[lane_id()] = sum;
+    __syncthreads();
     return of_lane[lane_id()];
   }
 };

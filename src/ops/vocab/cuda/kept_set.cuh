@@ -88,9 +88,9 @@ class SegmentTallier {
     memory_.taken = memory_.row.segments();
     if (parts_ == 1) return;
     if (part_ == 0) {
-      memory_.has_tallies.expect(2 * sizeof(uint64_t) * memory_.row.segments());
+      memory_.has_tallies.expect(2 * memory_.row.segments());
     } else {
-      memory_.has_rule.expect(2 * sizeof(uint64_t));
+      memory_.has_rule.expect(2);
     }
   }
 

@@ -106,9 +106,7 @@ template <int kWords>
 class WarpGather {
  public:
   // One thread of a receiving block calls it, before the cluster's barrier.
-  __device__ __forceinline__ void prepare(int parts) {
-    barrier_.expect(kWords * sizeof(uint64_t) * warps(parts));
-  }
+  __device__ __forceinline__ void prepare(int parts) { barrier_.expect(kWords * warps(parts)); }
 
   // The whole block calls it, with words on which each warp agrees. They go to the first `receivers` blocks.
   __device__ __forceinline__ void send(const uint64_t (&words)[kWords], int part, int parts, int receivers) {
