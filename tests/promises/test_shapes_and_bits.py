@@ -9,6 +9,7 @@ from support.compare import assert_codes_agree, assert_near, assert_same_bits, p
 from support.operations import each_operation, token_wise
 from torch.utils._pytree import tree_leaves
 
+import moesaic
 from moesaic import QuantizedWeight
 
 BF16 = torch.bfloat16
@@ -216,6 +217,21 @@ def test_tokens_past_two_to_the_31_elements(device, operation):
     elements = next(iter(arguments.values())).numel() * (3 if operation.name == "dispatch-combine" else 1)
     many = operation.map_tokens(lambda x: repeated(x, 2**31 // elements + 2), arguments)
     assert_same_bits([x[-1021:] for x in token_results(operation, many)], expected)
+
+
+@gpu_only
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+def test_more_rows_than_a_float_can_count(device, dtype, top_p):
+    """Each has a block, whose number the hardware's cluster index rounds to 24 bits."""
+
+    def results(logits, uniforms):
+        tokens, sampled = moesaic.sample(logits, uniform=uniforms, top_p=top_p)
+        return tokens, sampled, moesaic.log_probs(logits, tokens, top_p=top_p)
+
+    logits, uniforms = torch.randn(1021, 8, device=device, dtype=dtype), torch.rand(1021, device=device)
+    many = results(*(repeated(x, 2**24 // 1021 + 2) for x in (logits, uniforms)))
+    assert_same_bits([x[-1021:] for x in many], list(results(logits, uniforms)))
 
 
 @gpu_only

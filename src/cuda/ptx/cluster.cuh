@@ -12,8 +12,9 @@
 
 namespace moesaic::gpu {
 
-// In a launch without clusters, each block is one.
-__device__ __forceinline__ uint32_t cluster_index() {
+// In a launch without clusters, each block is one. ptxas finds this by a float product, which is wrong for
+// the blocks from 2^24 on.
+__device__ __forceinline__ uint32_t cluster_index_in_small_grid() {
   uint32_t index = blockIdx.x;
   MOESAIC_CLUSTER_ASM("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
@@ -23,12 +24,24 @@ __device__ __forceinline__ int block_in_cluster() {
   MOESAIC_CLUSTER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(block));
   return block;
 }
+__device__ __forceinline__ int blocks_in_cluster() {
+  int blocks = 1;
+  MOESAIC_CLUSTER_ASM("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks;
+}
+__device__ __forceinline__ uint32_t cluster_index() {
+  return blockIdx.x < 1U << 20 ? cluster_index_in_small_grid() : blockIdx.x / blocks_in_cluster();
+}
 
 // All threads of the cluster call both, in turn. Writes before the first are visible after the second.
 __device__ __forceinline__ void cluster_arrive() {
   MOESAIC_CLUSTER_ASM("barrier.cluster.arrive;" ::: "memory");
 }
 __device__ __forceinline__ void cluster_wait() { MOESAIC_CLUSTER_ASM("barrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}
 
 // A cheaper arrival, which publishes only the mbarriers that were initialized before a fence.
 __device__ __forceinline__ void cluster_arrive_relaxed() {

@@ -54,7 +54,7 @@ class Producer {
 
   __device__ __forceinline__ uint32_t next_number(uint32_t index) {
     if (V::kConsumers == 1 || !arguments_.is_dynamic)
-      return cluster_index() + index * (gridDim.x >> (arguments_.cluster_size() - 1));
+      return cluster_index_in_small_grid() + index * (gridDim.x >> (arguments_.cluster_size() - 1));
     if (block_in_cluster() == 1) return queue_.receive_number(index);
     const uint32_t number =
         uniform(lane_id() == 0 ? static_cast<int>(atomicAdd(arguments_.product.next_tile, 1)) : 0);
