@@ -111,7 +111,8 @@ def sample(device):
     filters = ({"top_p": 0.9}, {"top_k": 50, "top_p": 0.9, "max_kept": 300}, {"min_p": 0.01, "max_kept": 300})
     for dtype, options in itertools.product(DTYPES, filters):
         moesaic.sample(hard_rows(16391, dtype, device), **options)
-    moesaic.sample(normal(2, 70001, device=device, dtype=BF16), top_p=0.9, max_kept=300)
+    for dtype in (BF16, torch.float32):
+        moesaic.sample(normal(2, 70001, device=device, dtype=dtype), top_p=0.9, max_kept=300)
     moesaic.sample(normal(140, 2001, device=device, dtype=BF16), top_p=0.9, max_kept=300)
 
 

@@ -108,9 +108,9 @@ LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInf
 }
 
 LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
+  const int cluster = vocabulary.replays ? 1 : cluster_for(vocabulary, device);
   if (vocabulary.format.dtype != DType::BFloat16 || vocabulary.replays)
-    return {LogProbsPlan::Kernel::General, 1, LogProbsPlan::kThreads};
-  const int cluster = cluster_for(vocabulary, device);
+    return {LogProbsPlan::Kernel::General, cluster, LogProbsPlan::kThreads};
   // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
   const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
                      device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;

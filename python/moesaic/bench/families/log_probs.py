@@ -154,6 +154,7 @@ def cuda_cases() -> Iterator[Case]:
     yield from map(Case, (plain, top_k, top_p, both))
     for workload in (plain, top_k, top_p):
         yield Case(replace(workload, tokens=16), quick=workload == top_p)
+    yield from (Case(replace(workload, tokens=16, dtype=torch.float32)) for workload in (top_k, top_p))
     yield Case(replace(top_p, tokens=512), quick=True)
     for workload in (plain, top_p):
         with_entropy = replace(workload, entropy=True)

@@ -1,5 +1,6 @@
 """The sampler, and log-probabilities from the head's weight."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -135,7 +136,8 @@ def cuda_cases() -> Iterator[Case]:
         yield Case(Sample(tokens, top_p=0.95), quick=tokens == 64, also_eager=tokens == 1)
         yield Case(Sample(tokens, top_k=50, top_p=0.95))
     yield Case(Sample(64))
-    yield from (Case(Sample(tokens, top_p=0.95, dtype=torch.float32)) for tokens in (1, 64))
+    for tokens, top_k in itertools.product((1, 64), (None, 50)):
+        yield Case(Sample(tokens, top_k=top_k, top_p=0.95, dtype=torch.float32))
     plain = Head(8192, hidden=2048)
     yield from map(Case, (plain, HeadBackward(plain, with_forward=True), replace(plain, top_p=0.95)))
 

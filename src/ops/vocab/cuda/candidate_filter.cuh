@@ -2,7 +2,7 @@
 // kept set. Both do the Max pass on the way, and return what the list holds.
 #pragma once
 
-#include "ops/vocab/cuda/worker_memory.cuh"
+#include "ops/vocab/cuda/row_parts.cuh"
 
 namespace moesaic::gpu {
 
@@ -138,8 +138,8 @@ class ThreadTopFilter : BlockSteps {
 
 // For any filter, in two reads. The first fills a coarse histogram, which tells roughly where the thresholds
 // lie. The second lists the top k if they fit. Otherwise it lists a window of bins round each threshold, and
-// sums the masses outside them.
-template <class T, int kListCapacity>
+// sums the masses outside them. With kMayShare, a cluster may read the row in parts.
+template <class T, int kListCapacity, bool kMayShare>
 class HistogramFilter : BlockSteps {
  public:
   using Memory = WorkerMemory<kListCapacity>;
@@ -164,10 +164,11 @@ class HistogramFilter : BlockSteps {
     const int cut = windows_.cut;
     const float least = least_relevant_logit();
     Appender appender;
-    row_.reversed().for_each([&](float logit, uint32_t key) {
+    part().reversed().for_each([&](float logit, uint32_t key) {
       if (scale.bin(logit) <= cut && logit >= least) appender.add(key);
     });
-    return appender.finish() ? Listed::KeptSet : Listed::Nothing;
+    appender.finish();
+    return all_fit() ? Listed::KeptSet : Listed::Nothing;
   }
 
   __device__ __forceinline__ Listed list_windows() {
@@ -185,7 +186,7 @@ class HistogramFilter : BlockSteps {
     uint64_t inside = 0;
     uint64_t between = 0;
     Appender appender;
-    row_.reversed().for_each([&](float logit, uint32_t key) {
+    part().reversed().for_each([&](float logit, uint32_t key) {
       const uint64_t mass = to_mass(Math<float>::exp2(tempering.exponent(logit)));
       total += mass;
       if (scale.position(logit) > reach) return;
@@ -199,7 +200,7 @@ class HistogramFilter : BlockSteps {
         between += mass;
       }
     });
-    if (!appender.finish()) return Listed::Nothing;
+    appender.finish();
     uint32_t listed_before_cut = 0;
     for (int bin = first + threadIdx.x; bin <= last && bin < cut; bin += blockDim.x)
       listed_before_cut += memory_.coarse[bin];
@@ -213,7 +214,7 @@ class HistogramFilter : BlockSteps {
       windows_.mass_inside = inside;
       windows_.mass_between = between;
     });
-    return Listed::Thresholds;
+    return all_fit() ? Listed::Thresholds : Listed::Nothing;
   }
 
  private:
@@ -224,11 +225,10 @@ class HistogramFilter : BlockSteps {
       if (key != run_.key) flush();
       run_ = {key, run_.count + 1};
     }
-    // Called by the whole block. Returns whether everything fitted.
-    __device__ __forceinline__ bool finish() {
+    // Called by the whole block.
+    __device__ __forceinline__ void finish() {
       flush();
       __syncthreads();
-      return token_state().listed <= kListCapacity;
     }
 
    private:
@@ -245,6 +245,14 @@ class HistogramFilter : BlockSteps {
     KeyCount run_{};
   };
 
+  __device__ __forceinline__ RowStream<T> part() const { return kMayShare ? own_part(row_) : row_; }
+
+  // Completes the list, and returns whether it holds all candidates.
+  __device__ __forceinline__ bool all_fit() const {
+    if (kMayShare && state_.parts > 1) pool_lists<kListCapacity>();
+    return state_.listed <= kListCapacity;
+  }
+
   __device__ __forceinline__ CoarseScale fill_coarse_histogram() {
     float top = threadIdx.x < row_.columns ? to_float(row_.row[threadIdx.x]) : -kInfinity;
     for_each(kCoarseBins / 4, [&](int i) { reinterpret_cast<uint4*>(memory_.coarse)[i] = {}; });
@@ -252,11 +260,12 @@ class HistogramFilter : BlockSteps {
     const float slope = -fminf(selection_.tempering.rate, 1e6F) * CoarseScale::kBinsPerBit;
     const CoarseScale scale{slope, kCoarseBins / 2 - (fabsf(guess) < 1e20F ? guess * slope : 0)};
     uint32_t* coarse = memory_.coarse;
-    row_.for_each([&](float logit, uint32_t) {
+    part().for_each([&](float logit, uint32_t) {
       top = MaxKeepingNaN{}(top, logit);
       atomicAdd(&coarse[scale.bin(logit)], 1U);
     });
     top = block_top(top);
+    if (kMayShare && state_.parts > 1) top = pool_counts(top);
     on_leader([&] {
       selection_.set_max(top, selection_.format.value(target_.key()));
       state_.listed = 0;

@@ -1,9 +1,9 @@
 // Log-probs on one rank, a block per token. ops/vocab/pass.h has the algorithm.
 //
 // A call with no filter has a kernel of its own (unfiltered.cu). Otherwise bfloat16 rows are read once, into
-// a histogram with a bin for each value (value_histogram.cuh). When rows are few, a cluster of blocks shares
-// each, and its first block finishes. Other dtypes, replayed sets, and the rows that the histogram leaves in
-// doubt take the general search (worker.cuh).
+// a histogram with a bin for each value (value_histogram.cuh). Other dtypes, replayed sets, and the rows that
+// the histogram leaves in doubt take the general search (worker.cuh). When rows are few, a cluster of blocks
+// shares each, and its first block finishes.
 //
 // All warps have the same role. Dynamic shared memory holds the TokenState and then either the histogram or
 // the general search's WorkerMemory.
@@ -20,21 +20,22 @@ using namespace gpu;
 constexpr int kThreads = LogProbsPlan::kThreads;
 
 template <class T>
-__device__ __forceinline__ void run_worker(const LogProbsProblem& problem, int64_t token, bool settled) {
+__device__ __forceinline__ void run_worker(const LogProbsProblem& problem, int64_t token, bool settled,
+                                           int parts) {
   OneRankWorker<T> worker;
   start_token(problem, token);
   worker.on_leader([&] {
     if (!settled) worker.selection.begin(problem, token);
   });
-  if (!settled && worker.selection.is_live()) worker.select();
-  finish_on_one_rank(worker, problem, token);
+  if (!settled) worker.select_in_parts(parts);
+  if (block_in_cluster() == 0) finish_on_one_rank(worker, problem, token);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     general_kernel(const __grid_constant__ LogProbsProblem problem) {
   pdl_trigger_and_wait();
-  run_worker<T>(problem, blockIdx.x, false);
+  run_worker<T>(problem, cluster_index(), false, blocks_in_cluster());
 }
 
 template <int kBlockThreads>
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
     if (threadIdx.x == 0) selection.finish(problem, token, 0);
     return;
   }
-  run_worker<BFloat16>(problem, token, settled);
+  run_worker<BFloat16>(problem, token, settled, 1);
 }
 
 }  // namespace

@@ -79,7 +79,7 @@ __device__ __forceinline__ bool try_draw(const SampleProblem& problem) {
 
 // The general search, for the token's filters or for the cut of their set.
 template <class T>
-__device__ __forceinline__ void search_row(const SampleProblem& problem, bool cuts) {
+__device__ __forceinline__ void search_row(const SampleProblem& problem, bool cuts, int parts = 1) {
   OneRankWorker<T> worker;
   start_token(problem.filter, own_token());
   worker.on_leader([&] {
@@ -87,8 +87,8 @@ __device__ __forceinline__ void search_row(const SampleProblem& problem, bool cu
     draw_state().lost_counts = true;
     token_state().needs_underflows = lists_underflows(problem);
   });
-  if (worker.selection.is_live()) worker.template select<false>();
-  worker.on_leader([&] { worker.selection.apply_min_p(); });
+  worker.template select_in_parts<false>(parts);
+  if (block_in_cluster() == 0) worker.on_leader([&] { worker.selection.apply_min_p(); });
 }
 
 // The search in the counts, for a selection that the last thread has begun. Returns whether it settled.
@@ -121,10 +121,12 @@ __device__ __forceinline__ void draw(const SampleProblem& problem, int parts, co
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     sample_general_kernel(const __grid_constant__ SampleProblem problem) {
-  if (threadIdx.x == 0) SegmentTallier<T>(1).prepare(row_of<T>(problem));
+  if (threadIdx.x == 0) SegmentTallier<T>(blocks_in_cluster()).prepare(row_of<T>(problem));
+  if (blocks_in_cluster() > 1) cluster_arrive_relaxed();
   pdl_trigger_and_wait();
-  search_row<T>(problem, false);
-  draw<T>(problem, 1, [&] { search_row<T>(problem, true); });
+  if (blocks_in_cluster() > 1) cluster_wait();
+  search_row<T>(problem, false, blocks_in_cluster());
+  draw<T>(problem, blocks_in_cluster(), [&] { search_row<T>(problem, true); });
 }
 
 template <int kBlockThreads>

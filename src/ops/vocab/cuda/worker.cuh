@@ -89,6 +89,18 @@ class BlockWorker : public BlockSteps {
     run_row_passes_after(filters ? search_candidates(plan) : Pass{Pass::Max}, plan);
   }
 
+  // `select` by a cluster of `parts` blocks, whose first gets the result. The others help it to list the
+  // candidates, unless one read does that.
+  template <bool kSumsKept = true>
+  static __device__ __forceinline__ void select_in_parts(int parts) {
+    const DeviceSelection& selection = token_state().selection;
+    if (!selection.is_live()) return;
+    const bool shares = parts > 1 && (selection.top_k > 0 ? !has_small_k() : selection.has_top_p());
+    if (shares) on_leader([&] { token_state().parts = parts; });
+    if (block_in_cluster() == 0) return select<kSumsKept>();
+    if (shares) list_candidates<true>();
+  }
+
   static __device__ __forceinline__ void list_best(void* best) {
     token_row<T>().prefetch_start();
     const PassPlan plan{kKeyBits, true};
@@ -188,17 +200,21 @@ class BlockWorker : public BlockSteps {
     run_passes(worker, done, plan, [](Pass pass) { scan_row(pass); });
   }
 
-  // Does the Max pass too.
-  template <bool kAllowWindows>
+  static __device__ __forceinline__ bool has_small_k() {
+    const int top_k = token_state().selection.top_k;
+    return top_k > 0 && top_k <= blockDim.x / 2;
+  }
+
+  // Does the Max pass too. A shard's list must hold its whole top k, so it takes no windows.
+  template <bool kIsWholeRow>
   static __device__ __forceinline__ Listed list_candidates() {
     using Small = ThreadTopFilter<T, kListCapacity>;
-    using Any = HistogramFilter<T, kListCapacity>;
+    using Any = HistogramFilter<T, kListCapacity, kIsWholeRow>;
     const DeviceSelection& selection = token_state().selection;
-    const bool small_k = selection.top_k > 0 && selection.top_k <= blockDim.x / 2;
-    if (small_k && read_row<Small, &Small::list>() == Listed::KeptSet) return Listed::KeptSet;
+    if (has_small_k() && read_row<Small, &Small::list>() == Listed::KeptSet) return Listed::KeptSet;
     const Listed wanted = selection.is_live() ? read_row<Any, &Any::survey>() : Listed::Nothing;
     if (wanted == Listed::KeptSet) return read_row<Any, &Any::list_top_k>();
-    if (kAllowWindows && wanted == Listed::Thresholds) return read_row<Any, &Any::list_windows>();
+    if (kIsWholeRow && wanted == Listed::Thresholds) return read_row<Any, &Any::list_windows>();
     return Listed::Nothing;
   }
   // Each read is a function of its own, so that none holds registers for another.

@@ -55,6 +55,8 @@ struct alignas(16) TokenState {
   uint32_t written;       // keys of the shard's LocalTopK message so far
   bool knows_columns;     // whether the list holds the candidates' columns, in place of their counts
   bool needs_underflows;  // whether the threshold must be exact even among logits without mass
+  int parts;              // blocks that share the reads of HistogramFilter
+  float part_top;         // the largest logit in this block's part
   Windows windows;
 };
 
@@ -89,6 +91,7 @@ __device__ __forceinline__ void start_token(const LogProbsProblem& problem, int6
   if (threadIdx.x != 0) return;
   token_state().problem = problem;
   token_state().token = token;
+  token_state().parts = 1;
   token_state().knows_columns = false;
   token_state().needs_underflows = false;
 }
