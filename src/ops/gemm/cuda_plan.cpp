@@ -150,11 +150,10 @@ WgmmaTile wgrad_tile(const Product& product, int multiprocessors) {
 }
 
 // Cooperating consumers read the least from L2, but stop multiplying while they store. So they need a long k,
-// unless the rows are gathered, which the pair of blocks cannot share.
+// unless the rows are gathered, which the pair of blocks cannot share, or the weights are read transposed.
 WgmmaShape grouped_shape(const Product& product) {
   if (product.b.is_quantized()) return suits_quantized_shape(product) ? kQuantizedShape : kFewRowsShape;
-  const int long_k =
-      product.b.is_gathered() && product.swiglu.mode != FusedSwiglu::Mode::Backward ? 2048 : 4096;
+  const int long_k = !product.a.k_major ? 1536 : product.b.is_gathered() ? 2048 : 4096;
   return product.fixed >= long_k && expected_n(product) > kPingPongShape.max_n ? kCooperativeShape
                                                                                : kPingPongShape;
 }
