@@ -11,7 +11,7 @@ import trl
 from exact_models import build
 from support.calls import cpu_only, gpu_only
 from support.ranks import RankPool, Ranks
-from tiny_models import batch, kernel_calls, kernels_of, tokenizer
+from tiny_models import kernel_calls, kernels_of, tokenizer
 
 import moesaic
 from moesaic.integrations.trl import GRPOTrainer
@@ -154,17 +154,18 @@ def test_a_setting_that_cannot_be_honoured_raises_at_construction(tmp_path, chan
 
 
 @pytest.mark.parametrize(("mode", "kernel"), [("routing", "route"), ("fast", "experts")])
-def test_a_refused_model_keeps_its_patch(tmp_path, mode, kernel):
-    model = build("mixtral", attention_dropout=0.1)
+def test_a_refused_model_keeps_its_patch(device, tmp_path, mode, kernel):
+    model = build("mixtral", attention_dropout=0.1).to(device)
+    inputs = {"input_ids": torch.tensor([[5, 6, 7]], device=device)}
     moesaic.patch(model, mode)
-    before = kernels_of(model, batch())
+    before = kernels_of(model, inputs)
     with pytest.raises(ValueError, match="dropout"):
         make(tmp_path, model=model)
-    assert kernel in before and kernels_of(model, batch()) == before
+    assert kernel in before and kernels_of(model, inputs) == before
 
 
 def test_unpatch_removes_what_the_trainer_added(tmp_path):
-    ours, trls = (make(save(tmp_path), cls, bf16=False).model for cls in (GRPOTrainer, trl.GRPOTrainer))
+    ours, trls = (make(save(tmp_path), cls).model for cls in (GRPOTrainer, trl.GRPOTrainer))
     moesaic.unpatch(ours)
     assert ours.forward.__code__ is trls.forward.__code__
 
