@@ -172,7 +172,8 @@ def test_compiled_attention_gets_no_mask_that_is_only_causal(architecture):
 
 
 def test_a_compiled_model_without_a_mask_still_records_its_layers():
-    assert not any(compiled_attention_masks("mixtral", {"output_hidden_states": True}))
+    masks = compiled_attention_masks("mixtral", {"output_hidden_states": True})
+    assert masks and not any(masks)
 
 
 @pytest.mark.parametrize("cause", ["attention_mask", "position_ids", "sliding_window"])

@@ -8,7 +8,7 @@ to look at. Its backbone then tells the layers to drop the mask, and the compile
 import sys
 from typing import Any
 
-from ._classes import is_backbone, known_class
+from ._classes import is_backbone, supported_class
 from ._masks import CACHE_KEYWORDS
 from ._replacement import Forward, Module
 from ._wrappers import is_stock
@@ -30,7 +30,7 @@ class Layer:
 
 def stock_mask_code(cls: Any) -> Code:
     """What builds the mask of such a backbone. It is empty unless all of that is transformers' own."""
-    if not is_backbone(cls) or known_class(cls) is not cls:
+    if not is_backbone(cls) or supported_class(cls) is not cls:
         return ()
     places = ((cls, "forward"), (sys.modules[cls.__module__], "create_causal_mask"))
     code = tuple((owner, name, getattr(owner, name)) for owner, name in places)

@@ -34,13 +34,13 @@ def is_from_transformers(module: Module) -> bool:
     return any(cls.__module__.startswith(_MODELING_FILES) for cls in type(module).__mro__)
 
 
-def known_class(cls: type) -> type | None:
+def supported_class(cls: type) -> type | None:
     return next((base for base in cls.__mro__ if base.__module__ in _PREFIXES), None)
 
 
 def role_of(cls: type) -> str | None:
     """What follows the architecture's name in that of a class of a supported modeling file."""
-    known = known_class(cls)
+    known = supported_class(cls)
     return None if known is None else known.__name__.removeprefix(_PREFIXES[known.__module__])
 
 

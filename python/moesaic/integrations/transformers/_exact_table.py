@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from . import _attention, _dense, _experts, _rope
-from ._classes import is_model_class, known_class, role_of
+from ._classes import is_model_class, role_of, supported_class
 from ._models import replacements_for
 from ._replacement import Replacement, no_trial, refused
 from ._swap import CARRIER, no_change
@@ -37,7 +37,7 @@ def exact_replacements_for(cls: type) -> Sequence[Replacement]:
         ]
     if issubclass(cls, nn.Linear):
         return [_dense.LINEAR]
-    if (name := getattr(known_class(cls), "__name__", None)) in _CLASSES:
+    if (name := getattr(supported_class(cls), "__name__", None)) in _CLASSES:
         return _CLASSES[name]
     role = role_of(cls)
     if role in _ROLES:

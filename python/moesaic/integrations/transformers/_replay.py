@@ -25,7 +25,6 @@ from ._wrappers import reaches_class_forward
 
 KEYWORD = "routing"
 
-
 Compute = Callable[[Module, tuple[Any, ...], dict[str, Any]], Any]
 """Runs a module's replacement, or else its own `forward`."""
 

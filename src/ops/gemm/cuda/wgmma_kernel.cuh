@@ -46,8 +46,7 @@ __device__ __forceinline__ void prepare_pipeline(const WgmmaArguments& arguments
 // A block's shared memory must outlast the arrivals of the other block of its pair.
 __device__ __forceinline__ void leave_together(const WgmmaArguments& arguments) {
   if (arguments.cluster_size() == 1) return;
-  cluster_arrive();
-  cluster_wait();
+  cluster_sync();
 }
 
 template <class V>
