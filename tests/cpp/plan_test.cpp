@@ -1,6 +1,7 @@
-// The CUDA plans, which need no GPU.
+// The plans of the kernels, which need no GPU.
 #include <gtest/gtest.h>
 
+#include "ops/gemm/plan.h"
 #include "ops/mhc/plan.h"
 #include "ops/routing/plan.h"
 #include "ops/vocab/plan.h"
@@ -117,6 +118,14 @@ TEST(LogProbsPlan, TheUnfilteredKernelHoldsTheWholeRow) {
       }
     }
   }
+}
+
+TEST(CpuGemmPlan, TilesStayWideWhereThreadsGetEquallyMany) {
+  EXPECT_EQ(tile_columns(1024, 1, 1, false), 512);
+  EXPECT_EQ(tile_columns(1024, 1, 2, true), 512);
+  EXPECT_EQ(tile_columns(1024, 1, 4, true), 256);
+  EXPECT_EQ(tile_columns(1024, 2, 2, false), 256);
+  EXPECT_EQ(tile_columns(1, 3, 64, true), kGemmTile);
 }
 
 TEST(RoutePlan, EveryExpertCountFitsInRegisters) {

@@ -10,7 +10,7 @@ namespace moesaic {
 // How many products are added run by run, before that sum restarts too.
 inline constexpr int kGemmSpan = kGemmTile * kGemmTile;
 // A work tile at its largest. The weights are widened again for each, and its sums stay in L2.
-inline constexpr int kMaxTileRows = 192;
+inline constexpr int kMaxTileRows = 256;
 inline constexpr int kMaxTileColumns = 512;
 
 // Each thread's scratch memory, in floats: the widened rows of the left operand, a work tile's sums over one
@@ -35,7 +35,8 @@ struct TileMemory {
 // Rows are shared out evenly, since a short last tile would widen all the weights for little work.
 int64_t tile_rows(int64_t rows);
 
-// The widest tiles of which each thread gets several.
-int64_t tile_columns(int64_t columns, int64_t row_tiles, int threads);
+// The widest tiles of which each thread gets several, or equally many if they are `equally_tall`. Each widens
+// its rows of the left operand again, so narrow ones cost more.
+int64_t tile_columns(int64_t columns, int64_t row_tiles, int threads, bool equally_tall);
 
 }  // namespace moesaic

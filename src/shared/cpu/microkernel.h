@@ -21,8 +21,7 @@ constexpr int micro_vectors(int rows) { return kLanes == 16 || rows <= 2 ? kMicr
 template <int kRows, int kVectors>
 void multiply_block(const float* left, const float* right, int depth, float scale, float* sums) {
   Floats run[kRows][kVectors] = {};
-#pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k) {
+  const auto add_products = [&](int k) __attribute__((always_inline)) {
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
       const Floats factor = splat(left[i * kGemmTile + k]);
@@ -30,7 +29,15 @@ void multiply_block(const float* left, const float* right, int depth, float scal
       for (int j = 0; j < kVectors; ++j)
         run[i][j] = fma(factor, load(right + k * kGemmTile + j * kLanes), run[i][j]);
     }
+  };
+  for (int k = 0; k + 1 < depth; k += 2) {
+    // Over a whole run, these bring this block's sums and the next block's rows from L2.
+    __builtin_prefetch(sums + k * kRows);
+    __builtin_prefetch(left + (kGemmTile + k) * kRows);
+    add_products(k);
+    add_products(k + 1);
   }
+  if (depth % 2 != 0) add_products(depth - 1);
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4

@@ -31,7 +31,7 @@ void run_products(const Context& context, int64_t groups, const TileMemory& memo
   const int64_t columns = product_of(0).columns;
   const auto row_tiles = static_cast<int64_t>(tiles.size());
   if (row_tiles == 0 || columns == 0) return;
-  const int64_t width = tile_columns(columns, row_tiles, context.threads);
+  const int64_t width = tile_columns(columns, row_tiles, larger(context.threads, 1), groups == 1);
   const int64_t column_tiles = ceil_div(columns, width);
   const int64_t cost = elements / row_tiles * width / kLanes;
   parallel_for(context, row_tiles * column_tiles, cost, [&](int64_t item, int worker) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/transpose.h"
+#include "ops/gemm/cpu/prefetcher.h"
 #include "ops/gemm/cpu/widen_codes.h"
 #include "ops/gemm/problem.h"
 
@@ -19,15 +20,14 @@ struct Panel {
   int64_t first_row;
   int64_t first_column;
 
-  // The rows of `all` from `skipped` on, and none if there are no more.
-  Panel(const RowMatrix& matrix, RowRange all, int64_t skipped, RowRange columns)
-      : height(static_cast<int>(clamped<int64_t>(all.count - skipped, 0, kGemmTile))),
-        width(columns.count),
-        dtype(matrix.dtype),
-        source(&matrix),
-        first_row(all.first + skipped),
-        first_column(columns.first) {
-    for (int i = 0; i < height; ++i) rows[i] = matrix.row(first_row + i) + first_column * size_of(dtype);
+  explicit Panel(const Block& block)
+      : height(static_cast<int>(block.rows.count)),
+        width(block.columns.count),
+        dtype(block.matrix.dtype),
+        source(&block.matrix),
+        first_row(block.rows.first),
+        first_column(block.columns.first) {
+    for (int i = 0; i < height; ++i) rows[i] = block.row(i);
   }
 
   int tile_width(int64_t column) const {
@@ -37,42 +37,6 @@ struct Panel {
   float scale(int row, int64_t column) const {
     return *source->scale(first_row + row, first_column + column) * kCodeFactor;
   }
-};
-
-// Brings a panel to L2, a few lines at a time, since its tiles are read across more rows than the hardware's
-// prefetcher follows. Eight streams, each through consecutive rows, draw the most bandwidth from one core.
-class Prefetcher {
- public:
-  // After `steps` steps, all of it has been asked for.
-  Prefetcher(const Panel& panel, int64_t steps)
-      : panel_(panel),
-        stream_rows_(static_cast<int>(ceil_div(panel.height, kStreams))),
-        row_bytes_(panel.width * size_of(panel.dtype)),
-        turns_(ceil_div(stream_rows_ * ceil_div(row_bytes_, 2 * kLineBytes), steps)) {}
-
-  MOESAIC_HOST_DEVICE void step() {
-    for (int64_t turn = 0; turn < turns_ && row_ < stream_rows_; ++turn) {
-      for (int i = row_; i < panel_.height; i += stream_rows_) {
-        prefetch(panel_.rows[i] + offset_);
-        prefetch(panel_.rows[i] + offset_ + kLineBytes);
-      }
-      offset_ += 2 * kLineBytes;
-      if (offset_ >= row_bytes_) {
-        offset_ = 0;
-        ++row_;
-      }
-    }
-  }
-
- private:
-  static constexpr int kStreams = 8;
-
-  const Panel& panel_;
-  int stream_rows_;
-  int64_t row_bytes_;
-  int64_t turns_;
-  int row_ = 0;
-  int64_t offset_ = 0;
 };
 
 // How often packing one tile steps its prefetcher.

@@ -21,6 +21,11 @@ struct Operand {
   RowMatrix matrix;
   int64_t first_row;
   bool k_major;
+
+  Block block(RowRange across, RowRange depth) const {
+    const RowRange rows = k_major ? across : depth;
+    return {matrix, {first_row + rows.first, rows.count}, k_major ? depth : across};
+  }
 };
 
 // [rows, depth] x [depth, columns], plus a row of `bias` if there is one.
@@ -58,22 +63,26 @@ class WorkTile {
 
  private:
   // Calls `visit(panel, column in the panel, index across the depth, index along it, prefetcher)` for each
-  // tile of a block of the operand. The prefetcher, for the next panel, wants `steps` steps from each visit.
+  // tile of a block of an operand. The prefetcher wants `steps` steps from each visit. It is for the next
+  // panel, which after the last is the first of `following`.
   template <class Visit>
-  static void for_each_tile(const Operand& operand, RowRange across, RowRange depth, int64_t steps,
+  static void for_each_tile(const Block& block, bool k_major, const Block& following, int64_t steps,
                             const Visit& visit) {
-    RowRange rows = operand.k_major ? across : depth;
-    const RowRange columns = operand.k_major ? depth : across;
-    rows.first += operand.first_row;
-    Panel panel(operand.matrix, rows, 0, columns);
-    for (int64_t i = 0; i < rows.count; i += kGemmTile) {
-      const Panel next(operand.matrix, rows, i + kGemmTile, columns);
-      Prefetcher ahead(next, steps * ceil_div(columns.count, kGemmTile));
-      for (int64_t j = 0; j < columns.count; j += kGemmTile)
-        visit(panel, j, operand.k_major ? i : j, operand.k_major ? j : i, ahead);
-      panel = next;
+    for (int64_t i = 0; i < block.rows.count; i += kGemmTile) {
+      const Panel panel(block.panel(i));
+      Prefetcher ahead(i + kGemmTile < block.rows.count ? block.panel(i + kGemmTile) : following.panel(0),
+                       steps * ceil_div(panel.width, kGemmTile));
+      for (int64_t j = 0; j < panel.width; j += kGemmTile)
+        visit(panel, j, k_major ? i : j, k_major ? j : i, ahead);
     }
   }
+
+  // The right operand's share of the step along the depth that starts at `k`.
+  Block right_block(int64_t k) const {
+    return product_.right.block(columns_, {k, smaller(depth_step_, product_.depth - k)});
+  }
+  Block nothing() const { return right_block(product_.depth); }
+  bool streams() const { return product_.right.k_major && rows_.count <= kFewRows; }
 
   // Both the packed rows and the sums are laid out as [tiles, rows, kGemmTile].
   int64_t offset_of(int64_t row, uint64_t column) const {
@@ -88,7 +97,7 @@ class WorkTile {
     for (int64_t k = first; k < end; k += depth_step_) {
       const RowRange depth{k, smaller(depth_step_, end - k)};
       pack_left(depth);
-      if (product_.right.k_major && rows_.count <= kFewRows) {
+      if (streams()) {
         stream(depth, sums);
       } else {
         multiply(depth, sums);
@@ -97,7 +106,9 @@ class WorkTile {
   }
 
   void pack_left(RowRange depth) const {
-    for_each_tile(product_.left, rows_, depth, kPackingSteps,
+    // Later steps have their first panel prefetched by the step before.
+    const Block following = depth.first == 0 && !streams() ? right_block(0) : nothing();
+    for_each_tile(product_.left.block(rows_, depth), product_.left.k_major, following, kPackingSteps,
                   [&](const Panel& panel, int64_t at, int64_t row, int64_t k, Prefetcher& ahead) {
                     pack(panel, at, !product_.left.k_major, left_ + offset_of(row, k), ahead);
                   });
@@ -105,7 +116,8 @@ class WorkTile {
 
   void multiply(RowRange depth, float* sums) const {
     alignas(kLineBytes) float right[kGemmTile * kGemmTile];
-    for_each_tile(product_.right, columns_, depth, kPackingSteps + ceil_div(rows_.count, kMicroRows),
+    for_each_tile(product_.right.block(columns_, depth), product_.right.k_major,
+                  right_block(depth.first + depth.count), kPackingSteps + ceil_div(rows_.count, kMicroRows),
                   [&](const Panel& panel, int64_t at, int64_t column, int64_t k, Prefetcher& ahead) {
                     const float scale = pack(panel, at, product_.right.k_major, right, ahead);
                     for (int64_t row = 0; row < rows_.count; row += kMicroRows) {
