@@ -63,6 +63,25 @@ class Sample(_Filtered):
         self.scored.check({"logits": logits, "targets": tokens, **options}, [log_probs])
 
 
+class SampleFromGenerator(Sample):
+    """The call without `uniform`, which draws that from PyTorch's generator first."""
+
+    @property
+    def shape(self) -> str:
+        return f"{super().shape} generator"
+
+    def kernel(self) -> Function:
+        return lambda uniform, **arguments: moesaic.sample(**arguments)
+
+    def check(self, inputs: Inputs, outputs: Outputs) -> None:
+        """The uniforms are unknown, so any token of the kept set will do."""
+        tokens, log_probs = outputs
+        if outside := int((~log_probs.isfinite()).sum()):
+            raise Mismatch(f"{outside} of {len(tokens)} tokens are outside the kept set")
+        arguments = {name: value for name, value in inputs.items() if name != "uniform"}
+        self.scored.check(arguments | {"targets": tokens}, [log_probs])
+
+
 def _sample_by_sort(
     logits: Tensor, uniform: Tensor, top_k: int | None, top_p: float
 ) -> tuple[Tensor, Tensor]:
@@ -134,6 +153,7 @@ def _head_unfused(hidden: Tensor, weight: Tensor, targets: Tensor, top_k: int | 
 def cuda_cases() -> Iterator[Case]:
     for tokens in (1, 64, 1024):
         yield Case(Sample(tokens, top_p=0.95), quick=tokens == 64, also_eager=tokens == 1)
+        yield Case(SampleFromGenerator(tokens, top_p=0.95))
         yield Case(Sample(tokens, top_k=50, top_p=0.95))
     yield Case(Sample(64))
     for tokens, top_k in itertools.product((1, 64), (None, 50)):

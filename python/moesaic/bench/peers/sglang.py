@@ -81,6 +81,17 @@ def _post_collapse(
     return functools.partial(kernel, x, residual, post.squeeze(-1), comb, pre, norm_weight, _mhc.EPS)
 
 
+def _coefficients(residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Call:
+    """From 32 tokens on Hopper, it projects with three bf16 terms of fn, which are split at load time."""
+    mhc, rows = import_module(_MHC), residual.flatten(1)
+    constants = _mhc.SINKHORN_ITERS, _mhc.EPS, _mhc.EPS
+    if len(rows) < 32:
+        streams = residual.shape[1]
+        return functools.partial(mhc.hc_mix_stats_sinkhorn, rows, fn, scale, base, streams, *constants)
+    terms = mhc.split_bf16_hc_weight(fn)
+    return functools.partial(mhc.hc_mix_stats_sinkhorn_bf16x3, rows, terms, scale, base, *constants)
+
+
 PEER = Peer(
     "SGLang",
     "sglang",
@@ -91,5 +102,6 @@ PEER = Peer(
         *_mhc.engine_forms(_mhc_kernels),
         Form("mhc_post", _triton_post, "Triton"),
         Form("mhc_post_collapse", _post_collapse),
+        Form("mhc_coefficients", _coefficients),
     ),
 )
