@@ -77,6 +77,9 @@ __global__ void __launch_bounds__(MhcPostCollapsePlan::kMaxWarps* kWarp)
   Vector<float, 4> four_weights;
   if constexpr (Ops::kStreams == 4) four_weights = Vector<float, 4>::load(pre);
   const auto collapse = [&](int column) {
+    // A warp has registers for one slice's loads, which are too few to keep memory busy.
+    const int next = column + plan.cluster * plan.warps * MhcForwardPlan::kSliceWidth;
+    if (next < shape.hidden) mixer.prefetch(next);
     float sums[8] = {};
     mixer.mix(column, [&](int j, const Vector<T>& mixed) {
       const float weight = Ops::kStreams == 4 ? four_weights[j] : pre[j];
