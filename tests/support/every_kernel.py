@@ -113,7 +113,7 @@ def sample(device):
         moesaic.sample(hard_rows(16391, dtype, device), **options)
     for dtype in (BF16, torch.float32):
         moesaic.sample(normal(2, 70001, device=device, dtype=dtype), top_p=0.9, max_kept=300)
-    moesaic.sample(normal(140, 2001, device=device, dtype=BF16), top_p=0.9, max_kept=300)
+        moesaic.sample(normal(140, 2001, device=device, dtype=dtype), top_p=0.9, max_kept=300)
 
 
 def norms_and_weights(device):

@@ -109,12 +109,11 @@ LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInf
 
 LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
   const int cluster = vocabulary.replays ? 1 : cluster_for(vocabulary, device);
-  if (vocabulary.format.dtype != DType::BFloat16 || vocabulary.replays)
-    return {LogProbsPlan::Kernel::General, cluster, LogProbsPlan::kThreads};
+  const bool counts = vocabulary.format.dtype == DType::BFloat16 && !vocabulary.replays;
   // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
   const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
-                     device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;
-  return {LogProbsPlan::Kernel::Histogram, cluster,
+                     (counts && device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins);
+  return {counts ? LogProbsPlan::Kernel::Histogram : LogProbsPlan::Kernel::General, cluster,
           alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
 }
 

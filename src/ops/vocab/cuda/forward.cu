@@ -32,7 +32,7 @@ __device__ __forceinline__ void run_worker(const LogProbsProblem& problem, int64
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     general_kernel(const __grid_constant__ LogProbsProblem problem) {
   pdl_trigger_and_wait();
   run_worker<T>(problem, cluster_index(), false, blocks_in_cluster());

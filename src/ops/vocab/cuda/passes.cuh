@@ -40,9 +40,7 @@ __device__ __forceinline__ void fill_bins(const Source& source, const PassFilter
     source([&](float logit, uint32_t key, uint32_t count) {
       const float relative = Math<float>::exp2(filter.tempering.exponent(logit));
       const uint64_t mass = count * to_mass(counts(key) ? relative : 0);
-      // Shared memory has no 64-bit add, so the thread that overflows the low half carries.
-      const uint32_t before = atomicAdd(&bins[2 * filter.bin(key)][lane_id()], static_cast<uint32_t>(mass));
-      atomicAdd(&bins[2 * filter.bin(key) + 1][lane_id()], static_cast<uint32_t>((mass + before) >> 32));
+      add_to_halves(bins[2 * filter.bin(key)][lane_id()], bins[2 * filter.bin(key) + 1][lane_id()], mass);
     });
   }
   BlockSteps::for_each(kBinWords, [&](int word) {
@@ -52,6 +50,16 @@ __device__ __forceinline__ void fill_bins(const Source& source, const PassFilter
       sum += bins[2 * word][i ^ word] | uint64_t{bins[2 * word + 1][i ^ word]} << 32;
     token_state().words[word] = sum;
   });
+}
+
+template <class Source>
+__device__ __forceinline__ void sum_kept(const Source& source, const PassFilter& filter) {
+  TokenState& state = token_state();
+  if (state.problem.with_entropy) {
+    sum_masses<true>(source, filter.tempering, filter.lowest, state.words);
+  } else {
+    sum_masses<false>(source, filter.tempering, filter.lowest, state.words);
+  }
 }
 
 template <class Source>
@@ -65,24 +73,23 @@ __device__ __forceinline__ void scan_source(const Source& source, Pass pass) {
     if (threadIdx.x == 0) state.words[kRowTopKey] = state.selection.format.key(top);
   } else if (pass.is_digit()) {
     fill_bins(source, filter);
-  } else if (state.problem.with_entropy) {
-    sum_masses<true>(source, filter.tempering, filter.lowest, state.words);
   } else {
-    sum_masses<false>(source, filter.tempering, filter.lowest, state.words);
+    sum_kept(source, filter);
   }
 }
 
+// The Total pass over a list.
 template <class List>
-__device__ __noinline__ void scan_keys(const List list, Pass pass) {
+__device__ __noinline__ void sum_keys(const List list) {
   const KeyFormat format = token_state().selection.format;
-  scan_source(
+  sum_kept(
       [&](const auto& visit) {
         for (int i = threadIdx.x; i < list.size(); i += blockDim.x) {
           const KeyCount entry = list[i];
           if (entry.count != 0) visit(format.value(entry.key), entry.key, entry.count);
         }
       },
-      pass);
+      PassFilter(token_state().selection, {Pass::Total}));
 }
 
 // Whether this thread saw an id of this shard for the second time. The columns are marked in a bitmap, as
@@ -161,7 +168,7 @@ __device__ __forceinline__ void scan_logits(Pass pass) {
     scan_row_max<T>();
     if (vocabulary.replays) scan_replayed_ids();
   } else if (pass.kind == Pass::Total && vocabulary.replays) {
-    scan_keys(ReplayedKeys{vocabulary, token_state().token}, pass);
+    sum_keys(ReplayedKeys{vocabulary, token_state().token});
   } else {
     rescan_row<T>(pass);
   }

@@ -16,23 +16,25 @@ __device__ __forceinline__ RowStream<T> own_part(const RowStream<T>& row) {
   return {row.row + first, min(share, row.columns - first)};
 }
 
-// Adds up the blocks' coarse histograms, and returns the largest of their `top`s. A barrier must follow.
+// Adds up the blocks' coarse histograms, and returns the largest of their `top`s. Each block sums a share of
+// the bins, with a lane to each block's counts, and writes the sums back over all of those.
 __device__ __forceinline__ float pool_counts(float top) {
-  static_assert(kCoarseBins == 4 * LogProbsPlan::kThreads);
   TokenState& state = token_state();
-  uint4* own = reinterpret_cast<uint4*>(block_memory<ListlessMemory>().coarse) + threadIdx.x;
+  const int parts = state.parts;
+  const int part = threadIdx.x % parts;
   if (threadIdx.x == 0) state.part_top = top;
   cluster_sync();
-  uint4 sum{};
-#pragma unroll
-  for (int part = 0; part < LogProbsPlan::kMaxCluster; ++part) {
-    if (part >= state.parts) continue;
-    const uint4 counts = *in_cluster_block(own, part);
-    sum = {sum.x + counts.x, sum.y + counts.y, sum.z + counts.z, sum.w + counts.w};
-    top = MaxKeepingNaN{}(top, *in_cluster_block(&state.part_top, part));
+  const float other_top = *in_cluster_block(&state.part_top, part);
+  if (constexpr int kVectors = kCoarseBins / 4; threadIdx.x < kVectors) {
+    static_assert(kVectors <= LogProbsPlan::kThreads);
+    auto* vectors = reinterpret_cast<uint4*>(block_memory<ListlessMemory>().coarse);
+    uint4& counts = *in_cluster_block(vectors + (block_in_cluster() * kVectors + threadIdx.x) / parts, part);
+    const auto sum = [&](uint32_t count) { return reduce_lanes(count, Sum{}, parts); };
+    const uint4 own = counts;
+    counts = {sum(own.x), sum(own.y), sum(own.z), sum(own.w)};
   }
+  top = reduce_lanes(other_top, MaxKeepingNaN{}, parts);
   cluster_sync();
-  *own = sum;
   return top;
 }
 

@@ -119,7 +119,7 @@ __device__ __forceinline__ void draw(const SampleProblem& problem, int parts, co
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     sample_general_kernel(const __grid_constant__ SampleProblem problem) {
   if (threadIdx.x == 0) SegmentTallier<T>(blocks_in_cluster()).prepare(row_of<T>(problem));
   if (blocks_in_cluster() > 1) cluster_arrive_relaxed();

@@ -1,8 +1,8 @@
 // A block as the Worker of drivers.h. It serves every dtype and magnitude.
 // A radix pass over the row for each digit would read it many times. So a candidate filter first lists the
-// logits near the thresholds in shared memory, and they are found in that list: by bisection if it is short,
-// and otherwise by radix passes. Those go over the whole row only if the list overflows or misses a
-// threshold. All warps have the same role; thread 0 does the serial steps.
+// logits near the thresholds in shared memory, and they are found in that list (list_search.cuh). Radix
+// passes go over the whole row only if the list overflows or misses a threshold. All warps have the same
+// role; thread 0 does the serial steps.
 #pragma once
 
 #include "ops/vocab/cuda/candidate_filter.cuh"
@@ -28,33 +28,24 @@ class BlockWorker : public BlockSteps {
 
   template <class List, class Body>
   static __device__ __forceinline__ void with_list(const List& list, const Body& body) {
-    if (list.size() > BisectionList::kCapacity) return body(list);
-    KeyCount* entries = block_memory<Memory>().bisection.entries;
+    if (list.size() > kMaxCopiedEntries) return body(list);
+    KeyCount* entries = block_memory<Memory>().list.copied;
     __syncthreads();
 #pragma unroll 4
     for (int i = threadIdx.x; i < list.size(); i += blockDim.x) entries[i] = list[i];
     __syncthreads();
-    body(ShortEntries{list.size()});
+    body(CopiedEntries{list.size()});
   }
 
   template <class List>
-  static __device__ __noinline__ void search_list(const List list, const PassPlan plan) {
+  static __device__ __noinline__ void search_list(List list, const PassPlan plan) {
     BlockWorker worker;
-    const auto run_passes_after = [&](Pass done, const List& over) {
-      run_passes(worker, done, plan, [&](Pass pass) { scan_keys(over, pass); });
-    };
-    if constexpr (std::is_same_v<List, ShortEntries>) {
-      if (!worker.selection.is_live()) return;
-      if (threadIdx.x < kWarp) {
-        const int left =
-            block_memory<Memory>().bisection.find_thresholds(worker.selection, list.size(), plan);
-        if (threadIdx.x == 0) token_state().short_entries = left;
-      }
-      __syncthreads();
-      run_passes_after({Pass::TopP}, {token_state().short_entries});
-    } else {
-      run_passes_after({Pass::Max}, list);
-    }
+    ListSearch& search = block_memory<Memory>().list.search;
+    __syncthreads();
+    if (plan.top_k && worker.selection.wants({Pass::TopK})) search.find_top_k(worker.selection, list);
+    if constexpr (std::is_same_v<List, CopiedEntries>) list.drop_below(worker.selection);
+    if (plan.top_p && worker.selection.wants({Pass::TopP})) search.find_top_p(worker.selection, list);
+    run_passes(worker, {Pass::TopP}, plan, [&](Pass) { sum_keys(list); });
   }
 
   // After a search, the target must be on the threshold or above it.
@@ -129,12 +120,27 @@ class BlockWorker : public BlockSteps {
     }
   };
 
-  struct ShortEntries {
+  struct CopiedEntries {
     int count;
 
     __device__ __forceinline__ int size() const { return count; }
     __device__ __forceinline__ KeyCount operator[](int i) const {
-      return block_memory<Memory>().bisection.entries[i];
+      return block_memory<Memory>().list.copied[i];
+    }
+
+    // The shards list many times what top-k keeps, and one warp would walk them all in each later step.
+    __device__ __forceinline__ void drop_below(const DeviceSelection& selection) {
+      const uint32_t lowest = selection.format.key(selection.threshold);
+      uint32_t& kept = token_state().written;
+      on_leader([&] { kept = 0; });
+#pragma unroll 1
+      for (int first = 0; first < count; first += blockDim.x) {
+        const KeyCount entry = first + threadIdx.x < count ? (*this)[first + threadIdx.x] : KeyCount{};
+        __syncthreads();
+        if (entry.key >= lowest) block_memory<Memory>().list.copied[atomicAdd(&kept, 1U)] = entry;
+      }
+      __syncthreads();
+      count = kept;
     }
   };
 
@@ -154,7 +160,7 @@ class BlockWorker : public BlockSteps {
   }
 
   static __device__ __forceinline__ void search_listed(const PassPlan& plan) {
-    with_list(ListedKeys{}, [&](const auto& list) { search_list(list, plan); });
+    search_list(ListedKeys{}, plan);
   }
 
   // Lists the candidates and does the passes that their list allows. Returns the last of them.
@@ -179,7 +185,7 @@ class BlockWorker : public BlockSteps {
     if (selection.top_k > 0) {
       on_leader([&] { selection.top_k -= windows.unlisted; });
       search_listed({plan.key_bits, true});
-      scan_keys(ListedKeys{}, {Pass::Total});
+      sum_keys(ListedKeys{});
       on_leader([&] { selection.set_total({state.words[0] + unlisted_mass}, {}); });
     }
     if (selection.has_top_p()) {

@@ -1,7 +1,7 @@
 // The shared memory of a block that works on one token: a TokenState, and after it a WorkerMemory.
 #pragma once
 
-#include "ops/vocab/cuda/bisection.cuh"
+#include "ops/vocab/cuda/list_search.cuh"
 #include "ops/vocab/cuda/row_stream.cuh"
 
 namespace moesaic::gpu {
@@ -51,8 +51,7 @@ struct alignas(16) TokenState {
   DeviceSelection selection;
   uint64_t words[kMaxPassWords];
   uint32_t listed;        // candidates, counting those that did not fit
-  int short_entries;      // what a bisection has left of its list
-  uint32_t written;       // keys of the shard's LocalTopK message so far
+  uint32_t written;       // entries so far of a list that is being written
   bool knows_columns;     // whether the list holds the candidates' columns, in place of their counts
   bool needs_underflows;  // whether the threshold must be exact even among logits without mass
   int parts;              // blocks that share the reads of HistogramFilter
@@ -60,12 +59,17 @@ struct alignas(16) TokenState {
   Windows windows;
 };
 
+inline constexpr int kMaxCopiedEntries = 512;
+
 template <int kListCapacity>
 struct WorkerMemory {
   union {
     uint32_t coarse[kCoarseBins];
     uint32_t bins[2 * kBinWords][kWarp];  // halves of words, with a column per lane against bank conflicts
-    BisectionList bisection;
+    struct {
+      ListSearch search;
+      KeyCount copied[kMaxCopiedEntries];
+    } list;
   };
   uint32_t keys[kListCapacity];
   uint32_t counts_or_columns[kListCapacity];
