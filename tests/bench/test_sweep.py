@@ -7,7 +7,7 @@ import torch
 
 import moesaic
 from moesaic import _cli
-from moesaic.bench import cliffs, runner, sweep
+from moesaic.bench import cliffs, runner, sweep, timing
 from moesaic.bench.results import Result, Run
 
 
@@ -46,6 +46,25 @@ def test_timing_again_clears_a_spike_and_keeps_a_step():
     assert [place for place, *_ in cliffs.cliffs(cliffs.timed_points(run, series))] == [
         list(series.points)[5]
     ]
+
+
+def test_a_loss_to_pytorch_is_timed_again_and_stays_if_it_is_real():
+    series = sweep.select("cpu", ["swiglu"], quick=True)[0]
+    false, real, won = (each.label for each in list(series.points.values())[:3])
+    results = [
+        Result("swiglu", label, us=us, contenders={"eager": 10})
+        for label, us in {false: 12, real: 12, won: 8}.items()
+    ]
+    run = Run("", "", 1, results=results)
+    cliffs.retime_losses(run, [series], lambda workload: {false: [9, 11], real: [14, 7]}[workload.label])
+    assert [(result.us, result.pytorch_us) for result in results] == [(9, 11), (14, 7), (8, 10)]
+
+
+def test_contenders_take_turns_on_different_inputs():
+    order = []
+    contenders = [[lambda call=f"{name}{i}": order.append(call) for i in range(3)] for name in "ab"]
+    assert len(timing.in_turns_us(contenders, torch.device("cpu"), seconds=0)) == 2
+    assert order == ["a0", "b1", "a2", "b0", "a1", "b2"]
 
 
 def test_a_wrong_result_while_timing_again_is_reported(monkeypatch):

@@ -49,6 +49,16 @@ def time_again(run: Run, device: torch.device, workload: Workload) -> float | No
     return result.us
 
 
+def time_beside_pytorch(device: torch.device, workload: Workload) -> list[float]:
+    """moesaic's time and eager PyTorch's, in turns."""
+    functions = filter(None, (workload.kernel(), workload.pytorch()))
+    with device:
+        sets = workload.input_sets(timing.set_count(bytes_in(workload.inputs())))
+    return timing.in_turns_us(
+        [[workload.bind(each, inputs) for inputs in sets] for each in functions], device
+    )
+
+
 def _measure(case: Case, device: torch.device, baseline: str, peers: Sequence[str]) -> tuple[Result, bool]:
     """The result, and whether the device still works."""
     workload = case.workload

@@ -80,6 +80,18 @@ def eager_us(calls: Sequence[Call], device: torch.device, seconds: float = 0.3) 
     return statistics.median(times)
 
 
+def in_turns_us(
+    contenders: Sequence[Sequence[Call]], device: torch.device, seconds: float = 3
+) -> list[float]:
+    """Each one's median as in `eager_us`. They take turns call by call, so a busy spell slows all alike."""
+    rounds: list[list[float]] = []
+    while len(rounds) < _MIN_EAGER_CALLS or sum(map(sum, rounds)) < seconds * 1e6:
+        # Each call gets the next set of inputs, or the second contender would find the first's in the cache.
+        first = len(rounds) * len(contenders)
+        rounds.append([_once_us(calls[i % len(calls)], device) for i, calls in enumerate(contenders, first)])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def _once_us(call: Call, device: torch.device) -> float:
     if device.type == "cuda":
         return _cuda_us(call)
