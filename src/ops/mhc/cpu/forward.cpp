@@ -16,6 +16,8 @@ template <class T, int N>
 void mix_token(const MhcPostProblem& problem, StreamCount<N> n, int64_t token) {
   const T* x = problem.x.at<T>(token);
   const T* residual = problem.residual.at<T>(token, 0);
+  // Narrow streams share a page, in which the hardware's prefetcher follows only one.
+  const T* next = problem.residual.at<T>(smaller(token + 1, problem.shape.tokens - 1), 0);
   const int64_t stride = problem.residual.stride;
   const int64_t hidden = problem.shape.hidden;
   T* output = static_cast<T*>(problem.new_residual) + problem.shape.offset(token, 0);
@@ -29,6 +31,7 @@ void mix_token(const MhcPostProblem& problem, StreamCount<N> n, int64_t token) {
     Pair<T> sums[StreamCount<N>::kMax];
     for (int j = 0; j < n(); ++j) sums[j] = update * post[j];
     for (int i = 0; i < n(); ++i) {
+      prefetch(next + i * stride + column);
       const Pair<T> stream = load_pair(residual + i * stride + column, count);
       for (int j = 0; j < n(); ++j) sums[j] = fma(comb[i * n() + j], stream, sums[j]);
     }
