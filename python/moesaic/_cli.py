@@ -62,9 +62,9 @@ def _bench(arguments: argparse.Namespace) -> int:
     for _ in report.follow(run, runner.measure_all(run, cases, device, arguments.baseline), cases):
         _save(run, arguments.json)  # after every case, so that an interrupted run keeps its figures
     if series:
+        cliffs.retime_suspects(run, series, functools.partial(runner.time_again, run, device))
         if device.type == "cpu":
             cliffs.retime_losses(run, series, functools.partial(runner.time_beside_pytorch, device))
-        cliffs.retime_suspects(run, series, functools.partial(runner.time_again, run, device))
         _save(run, arguments.json)
         print("\n".join(cliffs.summary(run, series)))
     if arguments.plot:

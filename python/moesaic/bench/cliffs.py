@@ -51,7 +51,8 @@ def retime_losses(run: Run, sweep: Sequence[Series], time_both: Callable[[Worklo
     workloads = {each.label: each for series in sweep for each in series.points.values()}
     for result in run.results:
         if result.us and result.us > result.contenders.get("eager", result.us):
-            result.us, result.contenders["eager"] = time_both(workloads[result.label])
+            result.us, eager_us = time_both(workloads[result.label])
+            result.contenders["eager"] = result.forms["eager"] = eager_us
 
 
 def summary(run: Run, sweep: Sequence[Series]) -> Iterator[str]:
