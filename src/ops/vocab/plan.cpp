@@ -112,7 +112,7 @@ LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& de
   const bool counts = vocabulary.format.dtype == DType::BFloat16 && !vocabulary.replays;
   // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
   const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
-                     (counts && device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins);
+                     device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;
   return {counts ? LogProbsPlan::Kernel::Histogram : LogProbsPlan::Kernel::General, cluster,
           alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
 }

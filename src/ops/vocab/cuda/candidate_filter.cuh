@@ -176,20 +176,28 @@ class HistogramFilter : BlockSteps {
     const int cut = windows_.cut;
     const int first = selection_.has_top_p() ? min(windows_.first, cut) : cut;
     const int last = selection_.has_top_p() ? min(windows_.last, cut) : cut;
+    const bool has_cut = cut < kCoarseBins;
+    // Most logits lie past the windows, and their position shows it in fewer steps than their bin.
+    const int farthest = has_cut ? cut : last;
+    const float reach = farthest == CoarseScale::kLast ? kInfinity : farthest + 0.5F;
     const Tempering tempering = selection_.tempering;
+    uint64_t total = 0;
     uint64_t above = 0;
     uint64_t inside = 0;
-    uint64_t before_cut = 0;
+    uint64_t between = 0;
     Appender appender;
-    // Nearly every warp has logits on both sides of the windows, so only the rare ones in them take a branch.
     part().reversed().for_each([&](float logit, uint32_t key) {
       const uint64_t mass = to_mass(Math<float>::exp2(tempering.exponent(logit)));
+      total += mass;
+      if (scale.position(logit) > reach) return;
       const int bin = scale.bin(logit);
-      above += bin < first ? mass : 0;
-      before_cut += bin < cut ? mass : 0;
-      if (((bin >= first) & (bin <= last)) | (bin == cut)) {
+      if (bin < first) {
+        above += mass;
+      } else if (bin <= last || bin == cut) {
         inside += bin <= last ? mass : 0;
         appender.add(key);
+      } else if (bin < cut) {
+        between += mass;
       }
     });
     appender.finish();
@@ -197,7 +205,7 @@ class HistogramFilter : BlockSteps {
     for (int bin = first + threadIdx.x; bin <= last && bin < cut; bin += blockDim.x)
       listed_before_cut += memory_.coarse[bin];
     listed_before_cut = reduce_block(listed_before_cut, Sum{});
-    const uint64_t between = reduce_block(last < cut ? before_cut - above - inside : 0, Sum{});
+    between = reduce_block(has_cut ? between : total - above - inside, Sum{});
     above = reduce_block(above, Sum{});
     inside = reduce_block(inside, Sum{});
     on_leader([&] {

@@ -43,8 +43,10 @@ class BlockWorker : public BlockSteps {
     ListSearch& search = block_memory<Memory>().list.search;
     __syncthreads();
     if (plan.top_k && worker.selection.wants({Pass::TopK})) search.find_top_k(worker.selection, list);
-    if constexpr (std::is_same_v<List, CopiedEntries>) list.drop_below(worker.selection);
-    if (plan.top_p && worker.selection.wants({Pass::TopP})) search.find_top_p(worker.selection, list);
+    if (plan.top_p && worker.selection.wants({Pass::TopP})) {
+      if constexpr (std::is_same_v<List, CopiedEntries>) list.drop_below(worker.selection);
+      search.find_top_p(worker.selection, list);
+    }
     run_passes(worker, {Pass::TopP}, plan, [&](Pass) { sum_keys(list); });
   }
 
