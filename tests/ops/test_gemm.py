@@ -39,8 +39,9 @@ def transposed(weight):
 
 
 # Around the edges of a vector, a microkernel, a tile, a work tile and a span.
-SIZES = [(1, 1, 1), (2, 7, 9), (5, 17, 31), (6, 64, 64), (7, 65, 33), (13, 47, 129), (257, 96, 96)]
-SIZES += [(3, 513, 70), (256, 33, 600), (4, 19, 4097), (4200, 5, 3), (2, 8200, 6), (390, 530, 520)]
+SIZES = [(1, 1, 1), (2, 7, 9), (5, 17, 31), (6, 64, 64), (7, 65, 33), (13, 47, 129), (193, 96, 96)]
+SIZES += [(3, 513, 70), (200, 33, 600), (4, 19, 4097), (4200, 5, 3), (2, 8200, 6), (390, 530, 520)]
+SIZES += [(256, 33, 600), (257, 96, 96)]
 # Aligned, for TMA: each width of wgmma and each shape of its blocks, pairs of blocks, and several waves.
 SIZES += [(tokens, 136, 200) for tokens in (1, 17, 40, 64, 100)] + [(16, 9000, 72), (2100, 2056, 264)]
 SIZES += [(tokens, 128 * 132, 72) for tokens in range(72, 193, 16)]
