@@ -16,6 +16,16 @@ __device__ __forceinline__ void add_to_halves(uint32_t& low, uint32_t& high, uin
   atomicAdd(&high, static_cast<uint32_t>((amount + before) >> 32));
 }
 
+// Visits this thread's share of the entries that are not empty.
+template <class List, class Visit>
+__device__ __forceinline__ void for_each_entry(const List& list, const Visit& visit) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < list.size(); i += blockDim.x) {
+    const KeyCount entry = list[i];
+    if (entry.count != 0) visit(entry);
+  }
+}
+
 // In shared memory. All threads of the block, a power of two of them, make each call.
 class ListSearch {
  public:
@@ -70,15 +80,6 @@ class ListSearch {
   };
 
   static __device__ __forceinline__ uint32_t bins() { return min(blockDim.x, kMaxBins); }
-
-  template <class List, class Visit>
-  static __device__ __forceinline__ void for_each_entry(const List& list, const Visit& visit) {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < list.size(); i += blockDim.x) {
-      const KeyCount entry = list[i];
-      if (entry.count != 0) visit(entry);
-    }
-  }
 
   // The span of the keys that stay. It clears the bins too, since it has a barrier anyway.
   template <class List, class Stays>

@@ -5,12 +5,12 @@
 
 namespace moesaic::gpu {
 
-// Here and below, `source(visit)` calls `visit(logit, key, count)` for this thread's share.
+// Here and below, `source(visit)` calls `visit(logit, count)` for this thread's share.
 template <bool kWithSpread, class Source>
 __device__ __forceinline__ void sum_masses(const Source& source, Tempering tempering, float lowest,
                                            uint64_t* to) {
   MassSums sums{};
-  source([&](float logit, uint32_t, uint32_t count) {
+  source([&](float logit, uint32_t count) {
     const float exponent = tempering.exponent(logit);
     sums.add(exponent, logit >= lowest ? Math<float>::exp2(exponent) : 0, count, kWithSpread);
   });
@@ -21,8 +21,8 @@ __device__ __forceinline__ void sum_masses(const Source& source, Tempering tempe
   to[1] = sums.entropy_sum;
 }
 
-template <class Source>
-__device__ __forceinline__ void fill_bins(const Source& source, const PassFilter& filter) {
+template <class T>
+__device__ __forceinline__ void fill_bins(const RowStream<T>& row, const PassFilter& filter) {
   auto& bins = block_memory<ListlessMemory>().bins;
   BlockSteps::for_each(sizeof(bins) / sizeof(uint4), [&](int i) { reinterpret_cast<uint4*>(bins)[i] = {}; });
   // The keys that have the prefix and are not under the threshold form one range.
@@ -33,13 +33,12 @@ __device__ __forceinline__ void fill_bins(const Source& source, const PassFilter
   // Keys outside it add 0 to some bin, which costs less than a branch.
   const auto counts = [&](uint32_t key) { return key - lowest <= last - lowest; };
   if (filter.pass.adds_counts()) {
-    source([&](float, uint32_t key, uint32_t count) {
-      atomicAdd(&bins[filter.bin(key)][lane_id()], counts(key) ? count : 0);
-    });
+    row.for_each(
+        [&](float, uint32_t key) { atomicAdd(&bins[filter.bin(key)][lane_id()], counts(key) ? 1U : 0U); });
   } else {
-    source([&](float logit, uint32_t key, uint32_t count) {
+    row.for_each([&](float logit, uint32_t key) {
       const float relative = Math<float>::exp2(filter.tempering.exponent(logit));
-      const uint64_t mass = count * to_mass(counts(key) ? relative : 0);
+      const uint64_t mass = to_mass(counts(key) ? relative : 0);
       add_to_halves(bins[2 * filter.bin(key)][lane_id()], bins[2 * filter.bin(key) + 1][lane_id()], mass);
     });
   }
@@ -62,32 +61,13 @@ __device__ __forceinline__ void sum_kept(const Source& source, const PassFilter&
   }
 }
 
-template <class Source>
-__device__ __forceinline__ void scan_source(const Source& source, Pass pass) {
-  TokenState& state = token_state();
-  const PassFilter filter(state.selection, pass);
-  if (pass.kind == Pass::Max) {
-    float top = -kInfinity;
-    source([&](float logit, uint32_t, uint32_t) { top = MaxKeepingNaN{}(top, logit); });
-    top = block_top(top);
-    if (threadIdx.x == 0) state.words[kRowTopKey] = state.selection.format.key(top);
-  } else if (pass.is_digit()) {
-    fill_bins(source, filter);
-  } else {
-    sum_kept(source, filter);
-  }
-}
-
 // The Total pass over a list.
 template <class List>
 __device__ __noinline__ void sum_keys(const List list) {
   const KeyFormat format = token_state().selection.format;
   sum_kept(
       [&](const auto& visit) {
-        for (int i = threadIdx.x; i < list.size(); i += blockDim.x) {
-          const KeyCount entry = list[i];
-          if (entry.count != 0) visit(format.value(entry.key), entry.key, entry.count);
-        }
+        for_each_entry(list, [&](KeyCount entry) { visit(format.value(entry.key), entry.count); });
       },
       PassFilter(token_state().selection, {Pass::Total}));
 }
@@ -135,23 +115,32 @@ __device__ __noinline__ inline void scan_replayed_ids() {
 
 template <class T>
 __device__ __forceinline__ auto source_of(const RowStream<T>& row) {
-  return
-      [row](const auto& visit) { row.for_each([&](float logit, uint32_t key) { visit(logit, key, 1U); }); };
+  return [row](const auto& visit) { row.for_each([&](float logit, uint32_t) { visit(logit, 1U); }); };
 }
 
 template <class T>
 __device__ __noinline__ void scan_row_max() {
   const RowStream<T> row = token_row<T>();
   const TargetLogit<T> target(row);
-  scan_source(source_of(row), {Pass::Max});
-  if (threadIdx.x == 0) token_state().words[kTargetKey] = target.key();
+  float top = -kInfinity;
+  row.for_each([&](float logit, uint32_t) { top = MaxKeepingNaN{}(top, logit); });
+  top = block_top(top);
+  if (threadIdx.x != 0) return;
+  TokenState& state = token_state();
+  state.words[kRowTopKey] = state.selection.format.key(top);
+  state.words[kTargetKey] = target.key();
 }
 
 // Backwards, to start with what the read before left in L2.
 template <class T>
 __device__ __noinline__ void rescan_row(Pass pass) {
-  __builtin_assume(pass.kind != Pass::Max);
-  scan_source(source_of(token_row<T>().reversed()), pass);
+  const RowStream<T> row = token_row<T>().reversed();
+  const PassFilter filter(token_state().selection, pass);
+  if (pass.is_digit()) {
+    fill_bins(row, filter);
+  } else {
+    sum_kept(source_of(row), filter);
+  }
 }
 
 template <class T>

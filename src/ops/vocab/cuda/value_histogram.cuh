@@ -260,7 +260,7 @@ class ValueHistogram {
   __device__ __forceinline__ auto bin_source() const {
     return [this](const auto& visit) {
       for_each_occupied_group([&](int group) {
-        for_each_bin(group, [&](int, float logit, uint32_t count) { visit(logit, 0, count); });
+        for_each_bin(group, [&](int, float logit, uint32_t count) { visit(logit, count); });
       });
     };
   }

@@ -98,7 +98,7 @@ class BlockWorker : public BlockSteps {
     token_row<T>().prefetch_start();
     const PassPlan plan{kKeyBits, true};
     if (list_candidates<false>() == Listed::KeptSet) {
-      search_listed(plan);
+      search_list(ListedKeys{}, plan);
       write_above_threshold(best, [](const auto& visit) {
         for (int i = threadIdx.x; i < ListedKeys::size(); i += blockDim.x) visit(ListedKeys{}[i]);
       });
@@ -161,10 +161,6 @@ class BlockWorker : public BlockSteps {
     });
   }
 
-  static __device__ __forceinline__ void search_listed(const PassPlan& plan) {
-    search_list(ListedKeys{}, plan);
-  }
-
   // Lists the candidates and does the passes that their list allows. Returns the last of them.
   static __device__ __forceinline__ Pass search_candidates(const PassPlan& plan) {
     BlockWorker worker;
@@ -174,7 +170,7 @@ class BlockWorker : public BlockSteps {
     if (listed == Listed::Nothing) return {Pass::Max};
     if (listed == Listed::Thresholds) return search_windows(plan);
     const bool has_total = !problem.vocabulary.full_entropy;
-    search_listed({plan.key_bits, true, true, plan.total && has_total});
+    search_list(ListedKeys{}, {plan.key_bits, true, true, plan.total && has_total});
     return {has_total ? Pass::Total : Pass::TopP};
   }
 
@@ -186,7 +182,7 @@ class BlockWorker : public BlockSteps {
     const uint64_t unlisted_mass = windows.mass_above + windows.mass_between;
     if (selection.top_k > 0) {
       on_leader([&] { selection.top_k -= windows.unlisted; });
-      search_listed({plan.key_bits, true});
+      search_list(ListedKeys{}, {plan.key_bits, true});
       sum_keys(ListedKeys{});
       on_leader([&] { selection.set_total({state.words[0] + unlisted_mass}, {}); });
     }
@@ -198,7 +194,7 @@ class BlockWorker : public BlockSteps {
         selection.above = windows.mass_above;
         selection.outside += unlisted_mass;
       });
-      search_listed({plan.key_bits, false, true});
+      search_list(ListedKeys{}, {plan.key_bits, false, true});
     }
     return {selection.min_p > 0 || state.problem.with_entropy ? Pass::TopP : Pass::Total};
   }
