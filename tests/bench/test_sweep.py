@@ -7,7 +7,7 @@ import torch
 
 import moesaic
 from moesaic import _cli
-from moesaic.bench import cliffs, runner, sweep, timing
+from moesaic.bench import catalog, cliffs, runner, sweep, timing
 from moesaic.bench.results import Result, Run
 
 
@@ -84,6 +84,18 @@ def test_sizes_reach_the_limits_and_labels_tell_points_apart(device_type):
     assert {1, 15, 16, 17} <= set(every["mhc_post_pre by tokens"])
     workloads = {workload for points in every.values() for workload in points.values()}
     assert len({workload.label for workload in workloads}) == len(workloads)
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"], ids=["host", "card"])
+def test_every_operation_of_the_five_families_is_swept(device_type):
+    families = ["routing", "losses", "quantization", "mhc", "log_probs"]
+    swept = {series.op for series in sweep.select(device_type, families, quick=True)}
+    assert swept == catalog.operations(families) >= {"mhc_post_collapse", "mhc_coefficients"}
+
+
+def test_an_operation_without_a_series_is_refused_beside_one_that_has():
+    with pytest.raises(ValueError, match=r"has no series for grouped_linear$"):
+        sweep.select("cpu", ["swiglu", "grouped_linear"], quick=True)
 
 
 @pytest.mark.slow

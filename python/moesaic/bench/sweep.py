@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from . import catalog
 from .families import experts, log_probs, losses, mhc, quantization, routing, sampling
 from .workload import Function, Inputs, Outputs, Workload, map_tensors
 
-_CAST = ("logits", "x", "rows", "residual", "weight", "gate_up", "down")
+_CAST = ("logits", "x", "rows", "residual", "weight", "norm_weight", "gate_up", "down")
 # The inputs of a usual call: enough to leave a GPU's latency behind, and few enough for a CPU.
 _USUAL_BYTES = {"cuda": 64 << 20, "cpu": 2 << 20}
 
@@ -92,7 +93,10 @@ _FILTERS: _Options = [
     {"temperature": 0.7},
     {"top_k": 50, "top_p": 0.9, "order": "joint"},
 ]
-_EXPERTS, _HIDDEN, _GROUPS = (8, 4096, 1), (256, 16384, 8), (256, 16384, 128)
+_NORM_OPTIONS: _Options = [{"rounding": "after_weight", "weight_offset": 1.0}]
+_EXPERTS, _HIDDEN, _GROUPS, _VOCABULARY = (8, 4096, 1), (256, 16384, 8), (256, 16384, 128), (1024, 1 << 21, 1)
+_MHC = (mhc.Pre, mhc.Post, mhc.PostPre, mhc.Head, partial(mhc.PostCollapse, norm=True), mhc.Coefficients)
+_VOCABULARY_WIDE = (log_probs.LogProbs, partial(log_probs.LogProbs, entropy=True), sampling.Sample)
 _SUBJECTS = (
     _Subject(
         lambda n, e: routing.Route("softmax", e, 8, tokens=n), "experts", 256, _EXPERTS, 4, _ROUTE_OPTIONS
@@ -114,30 +118,26 @@ _SUBJECTS = (
     _Subject(quantization.Quantize, "width", 4096, _GROUPS, 2, _QUANTIZE_OPTIONS),
     _Subject(quantization.SwigluQuantize, "width", 2048, _GROUPS, 4, [*_QUANTIZE_OPTIONS, {"limit": 7.0}]),
     _Subject(quantization.Swiglu, "width", 2048, _HIDDEN, 4, [{"limit": 7.0}]),
-    *(_Subject(each, "width", 4096, _HIDDEN, 8) for each in (mhc.Pre, mhc.Post, mhc.PostPre, mhc.Head)),
-    _Subject(log_probs.LogProbs, "vocabulary", 131072, (1024, 1 << 21, 1), 1, _FILTERS),
-)
-_NORM_OPTIONS: _Options = [{"rounding": "after_weight", "weight_offset": 1.0}]
-_CPU_SUBJECTS = (
+    *(_Subject(each, "width", 4096, _HIDDEN, 8) for each in _MHC),
+    *(_Subject(each, "vocabulary", 131072, _VOCABULARY, 1, _FILTERS) for each in _VOCABULARY_WIDE),
     _Subject(
         lambda n, k: experts.Linear(n, 1024, k), "width", 1024, _HIDDEN, 8, [{"out_dtype": torch.float32}]
     ),
     _Subject(lambda n, h: experts.Experts(n, h, 256, 16, 4), "width", 1024, _HIDDEN, 16, [{"limit": 7.0}]),
     _Subject(experts.RmsNorm, "width", 4096, _HIDDEN, 2, _NORM_OPTIONS),
-    _Subject(sampling.Sample, "vocabulary", 131072, (1024, 1 << 21, 1), 1, _FILTERS),
 )
 
 
 def select(device_type: str, ops: Sequence[str], quick: bool) -> list[Series]:
     """The series of the families or operations in `ops`, or of all."""
     chosen = catalog.operations(ops)
-    subjects = _SUBJECTS + _CPU_SUBJECTS if device_type == "cpu" else _SUBJECTS
-    every = (
-        series for subject in subjects for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
-    )
-    if found := [series for series in every if series.op in chosen]:
-        return found
-    raise ValueError(f"--sweep: has no series for {', '.join(ops)}")
+    every = [
+        series for subject in _SUBJECTS for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
+    ]
+    covered = {series.op for series in every} | set(catalog.FAMILIES)
+    if missing := [op for op in ops if op not in covered]:
+        raise ValueError(f"--sweep: has no series for {', '.join(missing)}")
+    return [series for series in every if series.op in chosen]
 
 
 def _series_of(subject: _Subject, usual_bytes: int, quick: bool) -> Iterator[Series]:
