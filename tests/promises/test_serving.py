@@ -130,10 +130,10 @@ def memory_in_use(device):
 
 @each_operation()
 def test_memory_does_not_grow(device, operation, unpoisoned):
-    """Over the whole table on the CPU: 100000 good calls, as many failing ones, and some backward passes."""
+    """Over the whole table: 100000 good calls, as many failing ones, and some backward passes."""
     arguments = operation.make(2, BF16, device)
     last = [name for name, value in arguments.items() if isinstance(value, torch.Tensor)][-1]
-    calls = -(-100_000 // len(OPERATIONS)) if device == "cpu" else 500
+    calls = -(-100_000 // len(OPERATIONS))
 
     def repeat(times):
         for index in range(times):
@@ -149,12 +149,15 @@ def test_memory_does_not_grow(device, operation, unpoisoned):
             if index % 20 == 0:
                 operation.run(arguments)
 
+    def growth():
+        before = memory_in_use(device)
+        repeat(calls)
+        return [b - a for a, b in zip(before, memory_in_use(device), strict=True)]
+
     repeat(100)
-    before = memory_in_use(device)
-    repeat(calls)
-    host_bytes, objects, gpu_bytes = (b - a for a, b in zip(before, memory_in_use(device), strict=True))
-    # Caches settle by a few kilobytes; the smallest leak, one malloc a call, takes 32 bytes each time.
-    assert host_bytes < max(16 * calls, 32_000)
+    host_bytes, objects, gpu_bytes = growth()
+    # The smallest leak, one malloc a call, takes 32 bytes each time and in every round. A cache grows once.
+    assert host_bytes < 16 * calls or growth()[0] < 16 * calls
     assert objects < calls / 2
     assert gpu_bytes <= 0
 
