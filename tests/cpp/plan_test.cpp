@@ -120,6 +120,28 @@ TEST(LogProbsPlan, TheUnfilteredKernelHoldsTheWholeRow) {
   }
 }
 
+TEST(SamplePlan, TheUnfilteredKernelGivesEachWarpWholeVectors) {
+  for (const gpu::DeviceInfo& device : {kHopper, kAda}) {
+    for (const int64_t tokens : {1, 16, 4096}) {
+      for (int columns = 1; columns <= kMaxVocabulary; columns += columns / 8 + 1) {
+        SampleProblem problem{
+            .filter = {.vocabulary = {.format = {DType::Float32}, .tokens = tokens, .columns = columns},
+                       .top_p = {.scalar = 1},
+                       .temperature = {.scalar = 1}}};
+        const LogProbsPlan plan = plan_sample(problem, device);
+        const bool unfiltered = plan.kernel == LogProbsPlan::Kernel::Unfiltered;
+        EXPECT_TRUE(unfiltered || columns > 16384);
+        if (!unfiltered) continue;
+        EXPECT_GE(plan.cluster * plan.vectors, larger(columns / 4, 1));
+        EXPECT_EQ(plan.vectors % plan.threads, 0);
+        EXPECT_LT(16 * plan.shared_vectors(), device.shared_bytes);
+        problem.max_kept = 1;
+        EXPECT_NE(plan_sample(problem, device).kernel, LogProbsPlan::Kernel::Unfiltered);
+      }
+    }
+  }
+}
+
 TEST(CpuGemmPlan, TilesStayWideWhereThreadsGetEquallyMany) {
   EXPECT_EQ(tile_columns(1024, 1, 1, false), 512);
   EXPECT_EQ(tile_columns(1024, 1, 2, true), 512);

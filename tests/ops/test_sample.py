@@ -85,6 +85,29 @@ def test_a_row_has_the_same_results_among_few_and_many(device, dtype, options, m
         assert_same_bits(part, [each[rows] for each in whole])
 
 
+@gpu_only
+@pytest.mark.parametrize("vocab", [1, 7, 9, 15, 263, 2055, 8201, 32001, 151937, 300001])
+@pytest.mark.parametrize("rows", [9, 27, 66, 440])
+def test_no_filter_has_the_results_of_the_kernels_that_filter(device, dtype, vocab, rows):
+    """A temperature for each row could be a filter. The odd lengths give a row every alignment."""
+    logits = hard_rows(vocab, dtype, device).repeat(20, 1)[:rows]
+    temperatures = torch.full((rows,), 0.75, device=device)
+    for uniforms in (
+        uniform(rows, device=device),
+        *torch.tensor([[0.0], [1.0]], device=device).expand(2, rows),
+    ):
+        assert_same_bits(
+            moesaic.sample(logits, uniform=uniforms, temperature=0.75),
+            moesaic.sample(logits, uniform=uniforms, temperature=temperatures),
+        )
+
+
+@pytest.mark.parametrize("vocab", [3, 23, 271, 4099])
+def test_equal_logits_give_each_token_its_own_run_of_uniforms(device, dtype, vocab):
+    logits = torch.zeros(vocab + 1, device=device, dtype=dtype)[1:].expand(vocab, -1)
+    assert moesaic.sample(logits, uniform=evenly_spaced(vocab, device))[0].tolist() == list(range(vocab))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [FILTERS[0], FILTERS[5], FILTERS[9]])
 def test_tokens_are_drawn_in_proportion_on_gpt2(device, dtype, options):
@@ -167,6 +190,7 @@ def test_a_row_without_a_distribution_gives_minus_1_and_nan(device, dtype, row):
     assert tokens.tolist() == [-1, 0] and kept.tolist() == [[-1, -1], [0, -1]]
     assert_same_bits(log_probs, torch.tensor([math.nan, 0]))
     assert gradient["logits"][0].isnan().all() and not gradient["logits"][1].any()
+    assert_same_bits(evaluate(moesaic.sample, {"logits": logits}, ["logits"])[0], [tokens, log_probs])
 
 
 @gpu_only
@@ -179,6 +203,7 @@ def test_a_bad_uniform_gives_minus_1_and_nan(device, dtype, bad):
     tokens, log_probs, kept = moesaic.sample(logits, uniform=uniforms.to(device), max_kept=2)
     assert tokens.tolist() == [1, -1] and kept.tolist() == [[0, 1], [-1, -1]]
     assert log_probs.isnan().tolist() == [False, True]
+    assert_same_bits(moesaic.sample(logits, uniform=uniforms.to(device)), [tokens, log_probs])
 
 
 @cpu_only

@@ -108,12 +108,18 @@ def log_probs(device):
 
 def sample(device):
     """Clusters share few rows, and a block has each of many. A set of 300 is cut for some rows."""
-    filters = ({"top_p": 0.9}, {"top_k": 50, "top_p": 0.9, "max_kept": 300}, {"min_p": 0.01, "max_kept": 300})
+    filters = (
+        {},
+        {"top_p": 0.9},
+        {"top_k": 50, "top_p": 0.9, "max_kept": 300},
+        {"min_p": 0.01, "max_kept": 300},
+    )
     for dtype, options in itertools.product(DTYPES, filters):
         moesaic.sample(hard_rows(16391, dtype, device), **options)
     for dtype in (BF16, torch.float32):
         moesaic.sample(normal(2, 70001, device=device, dtype=dtype), top_p=0.9, max_kept=300)
         moesaic.sample(normal(140, 2001, device=device, dtype=dtype), top_p=0.9, max_kept=300)
+        moesaic.sample(normal(70, 30001, device=device, dtype=dtype))
 
 
 def norms_and_weights(device):

@@ -75,15 +75,27 @@ bool prefers_histogram(const LogProbsProblem& problem, const gpu::DeviceInfo& de
              (problem.with_entropy ? smaller(most, kMaxVectorsWithEntropy) : most);
 }
 
-std::optional<LogProbsPlan> plan_unfiltered(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
+bool fits(const LogProbsPlan& plan, const gpu::DeviceInfo& device) {
   constexpr int kStaticSharedBytes = 8 << 10;
+  return 16 * plan.shared_vectors() + kStaticSharedBytes <= device.shared_bytes;
+}
+
+std::optional<LogProbsPlan> plan_unfiltered(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
   if (!has_no_filter(problem) || prefers_histogram(problem, device)) return {};
-  const auto fits = [&](const LogProbsPlan& plan) {
-    return 16 * plan.shared_vectors() + kStaticSharedBytes <= device.shared_bytes;
-  };
-  if (const auto plan = split_few_rows(problem.vocabulary, device); plan && fits(*plan)) return plan;
-  if (const auto plan = split_many_rows(problem.vocabulary, device); fits(plan)) return plan;
+  if (const auto plan = split_few_rows(problem.vocabulary, device); plan && fits(*plan, device)) return plan;
+  if (const auto plan = split_many_rows(problem.vocabulary, device); fits(plan, device)) return plan;
   return {};
+}
+
+// Of the two kernels that search for thresholds.
+LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
+  const int cluster = vocabulary.replays ? 1 : cluster_for(vocabulary, device);
+  const bool counts = vocabulary.format.dtype == DType::BFloat16 && !vocabulary.replays;
+  // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
+  const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
+                     device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;
+  return {counts ? LogProbsPlan::Kernel::Histogram : LogProbsPlan::Kernel::General, cluster,
+          alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
 }
 
 }  // namespace
@@ -107,14 +119,12 @@ LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInf
   return plan_search(problem.vocabulary, device);
 }
 
-LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device) {
-  const int cluster = vocabulary.replays ? 1 : cluster_for(vocabulary, device);
-  const bool counts = vocabulary.format.dtype == DType::BFloat16 && !vocabulary.replays;
-  // Two blocks hide each other's serial steps. One that has a multiprocessor to itself takes all its threads.
-  const bool alone = vocabulary.tokens * cluster <= device.multiprocessors ||
-                     device.shared_bytes < 2 * 4 * LogProbsPlan::kHistogramBins;
-  return {counts ? LogProbsPlan::Kernel::Histogram : LogProbsPlan::Kernel::General, cluster,
-          alone ? 2 * LogProbsPlan::kThreads : LogProbsPlan::kThreads};
+LogProbsPlan plan_sample(const SampleProblem& problem, const gpu::DeviceInfo& device) {
+  if (auto plan = plan_unfiltered(problem.filter, device); plan && problem.max_kept == 0) {
+    plan->vectors = static_cast<int>(round_up(larger(plan->vectors, 1), plan->threads));
+    if (fits(*plan, device)) return *plan;
+  }
+  return plan_search(problem.filter.vocabulary, device);
 }
 
 std::vector<Pass> plan_sharded_passes(const LogProbsProblem& problem, bool saves) {

@@ -10,6 +10,7 @@
 namespace moesaic {
 
 struct LogProbsProblem;
+struct SampleProblem;
 struct Vocabulary;
 
 // A CPU worker turns a row into a list of keys and a list of their counts. It takes the logits one by one, or
@@ -51,8 +52,8 @@ struct LogProbsPlan {
 
 LogProbsPlan plan_log_probs(const LogProbsProblem& problem, const gpu::DeviceInfo& device);
 
-// Of the two kernels that search for thresholds, which the sampler shares.
-LogProbsPlan plan_search(const Vocabulary& vocabulary, const gpu::DeviceInfo& device);
+// Its unfiltered kernel has room for equally many vectors in every thread.
+LogProbsPlan plan_sample(const SampleProblem& problem, const gpu::DeviceInfo& device);
 
 // The passes over a sharded vocabulary, each followed by a collective, and then Pass::Done. They depend on
 // the options alone, so all ranks find the same.

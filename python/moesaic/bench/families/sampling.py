@@ -156,7 +156,7 @@ def cuda_cases() -> Iterator[Case]:
         yield Case(SampleFromGenerator(tokens, top_p=0.95))
         yield Case(Sample(tokens, top_k=50, top_p=0.95))
         yield Case(SampleFromGenerator(tokens, top_k=50, top_p=0.95))
-    yield Case(Sample(64))
+        yield Case(Sample(tokens))
     for tokens, top_k in itertools.product((1, 64), (None, 50)):
         yield Case(Sample(tokens, top_k=top_k, top_p=0.95, dtype=torch.float32))
     plain = Head(8192, hidden=2048)

@@ -1,11 +1,13 @@
 // Sampling, a block or cluster per token (ops/vocab/draw.h). The thresholds are found as in forward.cu. One
-// more read of the row then sums the kept masses and finds the drawn token (kept_set.cuh).
+// more read of the row then sums the kept masses and finds the drawn token (kept_set.cuh). A call with no
+// filter has a kernel of its own (sample_unfiltered.cu).
 //
 // All warps have the same role, until the first one searches and writes the results. Dynamic shared memory is
 // that of forward.cu, and static shared memory holds the KeptSetMemory and the DrawState.
 #include "cuda/runtime/launch.cuh"
 #include "ops/vocab/cuda/kept_set.cuh"
 #include "ops/vocab/cuda/one_rank.cuh"
+#include "ops/vocab/cuda/unfiltered.h"
 #include "ops/vocab/draw.h"
 
 namespace moesaic {
@@ -161,7 +163,8 @@ __global__ void __launch_bounds__(kBlockThreads, kMaxThreads / kBlockThreads)
 template <>
 void SampleProblem::run<Backend::Cuda>(const Context& context) const {
   const Vocabulary& vocabulary = filter.vocabulary;
-  const LogProbsPlan plan = plan_search(vocabulary, device_info(context));
+  const LogProbsPlan plan = plan_sample(*this, device_info(context));
+  if (plan.kernel == LogProbsPlan::Kernel::Unfiltered) return launch_unfiltered(context, *this, plan);
   const Launch shape = one_rank_launch(vocabulary, plan);
   if (plan.kernel == LogProbsPlan::Kernel::Histogram) {
     const bool alone = plan.threads == kMaxThreads;

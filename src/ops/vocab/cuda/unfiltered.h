@@ -4,7 +4,8 @@
 
 namespace moesaic {
 
-// Runs a plan of LogProbsPlan::Kernel::Unfiltered.
+// These run a plan of LogProbsPlan::Kernel::Unfiltered.
 void launch_unfiltered(const Context& context, const LogProbsProblem& problem, const LogProbsPlan& plan);
+void launch_unfiltered(const Context& context, const SampleProblem& problem, const LogProbsPlan& plan);
 
 }  // namespace moesaic
