@@ -172,4 +172,5 @@ def test_ten_times_the_tokens_take_at_most_ten_times_the_memory(device, operatio
         operation.run(arguments)
         return torch.cuda.max_memory_allocated() - before
 
+    peak_bytes(2048)  # A process's first cuBLAS call allocates a workspace, which PyTorch keeps.
     assert peak_bytes(20480) <= 11 * peak_bytes(2048) + (4 << 20)  # The allocator rounds blocks up.
