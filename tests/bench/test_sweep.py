@@ -94,7 +94,7 @@ def test_every_operation_of_the_five_families_is_swept(device_type):
 
 
 def test_an_operation_without_a_series_is_refused_beside_one_that_has():
-    with pytest.raises(ValueError, match=r"has no series for grouped_linear$"):
+    with pytest.raises(ValueError, match=r"has no cpu series for grouped_linear$"):
         sweep.select("cpu", ["swiglu", "grouped_linear"], quick=True)
 
 

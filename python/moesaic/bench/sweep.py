@@ -120,23 +120,27 @@ _SUBJECTS = (
     _Subject(quantization.Swiglu, "width", 2048, _HIDDEN, 4, [{"limit": 7.0}]),
     *(_Subject(each, "width", 4096, _HIDDEN, 8) for each in _MHC),
     *(_Subject(each, "vocabulary", 131072, _VOCABULARY, 1, _FILTERS) for each in _VOCABULARY_WIDE),
+    _Subject(experts.RmsNorm, "width", 4096, _HIDDEN, 2, _NORM_OPTIONS),
+)
+# On a GPU the products have cases of their own, at real models' shapes.
+_CPU_SUBJECTS = (
     _Subject(
         lambda n, k: experts.Linear(n, 1024, k), "width", 1024, _HIDDEN, 8, [{"out_dtype": torch.float32}]
     ),
     _Subject(lambda n, h: experts.Experts(n, h, 256, 16, 4), "width", 1024, _HIDDEN, 16, [{"limit": 7.0}]),
-    _Subject(experts.RmsNorm, "width", 4096, _HIDDEN, 2, _NORM_OPTIONS),
 )
 
 
 def select(device_type: str, ops: Sequence[str], quick: bool) -> list[Series]:
     """The series of the families or operations in `ops`, or of all."""
     chosen = catalog.operations(ops)
+    subjects = _SUBJECTS + _CPU_SUBJECTS if device_type == "cpu" else _SUBJECTS
     every = [
-        series for subject in _SUBJECTS for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
+        series for subject in subjects for series in _series_of(subject, _USUAL_BYTES[device_type], quick)
     ]
     covered = {series.op for series in every} | set(catalog.FAMILIES)
     if missing := [op for op in ops if op not in covered]:
-        raise ValueError(f"--sweep: has no series for {', '.join(missing)}")
+        raise ValueError(f"--sweep: has no {device_type} series for {', '.join(missing)}")
     return [series for series in every if series.op in chosen]
 
 
