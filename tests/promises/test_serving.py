@@ -149,15 +149,12 @@ def test_memory_does_not_grow(device, operation, unpoisoned):
             if index % 20 == 0:
                 operation.run(arguments)
 
-    def growth():
-        before = memory_in_use(device)
-        repeat(calls)
-        return [b - a for a, b in zip(before, memory_in_use(device), strict=True)]
-
     repeat(100)
-    host_bytes, objects, gpu_bytes = growth()
-    # The smallest leak, one malloc a call, takes 32 bytes each time and in every round. A cache grows once.
-    assert host_bytes < 16 * calls or growth()[0] < 16 * calls
+    before = memory_in_use(device)
+    repeat(calls)
+    host_bytes, objects, gpu_bytes = (b - a for a, b in zip(before, memory_in_use(device), strict=True))
+    # Caches settle by a few kilobytes; the smallest leak, one malloc a call, takes 32 bytes each time.
+    assert host_bytes < 16 * calls
     assert objects < calls / 2
     assert gpu_bytes <= 0
 
