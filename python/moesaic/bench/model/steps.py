@@ -1,7 +1,6 @@
 """Times a training step and a decoding step, by the wall clock, so that the host's share counts."""
 
 import functools
-import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -82,11 +81,7 @@ def _measure(
     for call in [*calls] * warm_ups:
         call()
     _reset_peak(device)
-    gc.freeze()  # A full collection of the imported libraries' objects takes as long as many steps.
-    try:
-        rounds = [list(_times_ms(calls, device)) for _ in range(repeats)]
-    finally:
-        gc.unfreeze()
+    rounds = [list(_times_ms(calls, device)) for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)], _peak_bytes(device)
 
 
