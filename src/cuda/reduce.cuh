@@ -83,6 +83,12 @@ __device__ __forceinline__ T warp_inclusive_sum(T value) {
   return value;
 }
 
+// The first lane whose running sum exceeds `point`, or kWarp if none does.
+template <class T>
+__device__ __forceinline__ int first_lane_past(T running_sum, T point) {
+  return __popc(__ballot_sync(kAllLanes, running_sum <= point));
+}
+
 // Every thread gets the block's result. Zero must be neutral for `op`.
 template <class T, class Op>
 __device__ __forceinline__ T reduce_block(T value, Op op) {

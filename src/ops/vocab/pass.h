@@ -64,6 +64,11 @@ struct Tempering {
   MOESAIC_HOST_DEVICE F exponent(F logit) const {
     return larger((logit - top) * rate, Math<F>::splat(-256));
   }
+  // The probability, over that of the best.
+  template <class F>
+  MOESAIC_HOST_DEVICE F relative(F logit) const {
+    return Math<F>::exp2(exponent(logit));
+  }
 };
 
 // The sum of masses, and of masses times minus their exponent, from which the entropy follows.

@@ -8,9 +8,12 @@
 namespace moesaic {
 namespace {
 
-// Whether each block gets a multiprocessor. Clusters of more than two cannot be laid out on all of them.
+// Clusters of more than two blocks cannot be laid out on all multiprocessors.
+int room_for_any_clusters(const gpu::DeviceInfo& device) { return device.multiprocessors * 3 / 4; }
+
+// Whether each block gets a multiprocessor.
 bool has_room_for(int64_t clusters, int blocks, const gpu::DeviceInfo& device) {
-  return clusters * blocks <= (blocks == 2 ? device.multiprocessors : device.multiprocessors * 3 / 4);
+  return clusters * blocks <= (blocks == 2 ? device.multiprocessors : room_for_any_clusters(device));
 }
 
 // As many blocks to a row as it takes to occupy the GPU, while each still has enough to count.
@@ -82,9 +85,11 @@ bool fits(const LogProbsPlan& plan, const gpu::DeviceInfo& device) {
 
 std::optional<LogProbsPlan> plan_unfiltered(const LogProbsProblem& problem, const gpu::DeviceInfo& device) {
   if (!has_no_filter(problem) || prefers_histogram(problem, device)) return {};
-  if (const auto plan = split_few_rows(problem.vocabulary, device); plan && fits(*plan, device)) return plan;
-  if (const auto plan = split_many_rows(problem.vocabulary, device); fits(plan, device)) return plan;
-  return {};
+  std::optional<LogProbsPlan> plan = split_few_rows(problem.vocabulary, device);
+  if (!plan || !fits(*plan, device)) plan = split_many_rows(problem.vocabulary, device);
+  if (!fits(*plan, device)) return {};
+  plan->few_rows = problem.vocabulary.tokens * plan->cluster <= room_for_any_clusters(device);
+  return plan;
 }
 
 // Of the two kernels that search for thresholds.

@@ -45,7 +45,8 @@ struct LogProbsPlan {
   Kernel kernel;
   int cluster;  // blocks to a row
   int threads;
-  int vectors = 0;  // that a block of the unfiltered kernel holds
+  int vectors = 0;        // that a block of the unfiltered kernel holds
+  bool few_rows = false;  // whether each of those blocks has a multiprocessor to itself
 
   int shared_vectors() const { return larger(vectors - kRegisterVectors * threads, 0); }
 };

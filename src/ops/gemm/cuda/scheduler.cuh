@@ -32,7 +32,7 @@ class TileScheduler {
       if (first_group_ + kWarp >= product_.group_count()) return {-1};
       load_window(first_group_ + kWarp, end);
     }
-    const int lane = __popc(__ballot_sync(kAllLanes, end_ <= number));
+    const int lane = first_lane_past(end_, number);
     const Span rows{__shfl_sync(kAllLanes, rows_.first, lane), __shfl_sync(kAllLanes, rows_.count, lane)};
     const uint32_t start = __shfl_sync(kAllLanes, end_, lane) - n_units(rows) * m_units();
     return place(first_group_ + lane, rows, number - start);

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, QuantizePlan::kResidentBlocks)
     const uint32_t even_end = odd_end - runs_of(odd);
     const uint32_t total = __shfl_sync(kAllLanes, odd_end, kWarp - 1);
     for (; run < total; run += gridDim.x * (kThreads / kWarp)) {
-      const int holder = __popc(__ballot_sync(kAllLanes, odd_end <= run));
+      const int holder = first_lane_past(odd_end, run);
       const bool is_odd = even_end <= run;
       const int expert = __shfl_sync(kAllLanes, 2 * lane_id() + is_odd, holder);
       const uint32_t rows = __shfl_sync(kAllLanes, is_odd ? odd : even, holder);

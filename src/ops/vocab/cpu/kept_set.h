@@ -92,7 +92,7 @@ class KeptSet {
       values[count] = kept ? logits : splat(-kInfinity);
       count += static_cast<int>(lane_mask(kept) != 0);
     });
-    for (int i = 0; i < count; ++i) values[i] = Math<Floats>::exp2(tempering_.exponent(values[i]));
+    for (int i = 0; i < count; ++i) values[i] = tempering_.relative(values[i]);
     return sum_masses(count, [&](int i) { return values[i]; });
   }
 
@@ -101,7 +101,7 @@ class KeptSet {
     int drawn = block.begin;
     scan(block, [&](int first, Floats logits, Ints kept) {
       if (sum > point || lane_mask(kept) == 0) return;
-      const Floats relative = Math<Floats>::exp2(tempering_.exponent(logits));
+      const Floats relative = tempering_.relative(logits);
       for_each_lane(kept, [&](int lane) {
         if (sum <= point) drawn = first + lane;
         sum += to_mass(relative[lane]);

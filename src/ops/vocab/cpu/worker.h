@@ -199,7 +199,7 @@ class Worker {
         words[bin / 2] += uint64_t{counts[lane]} << (bin % 2 * 32);
       });
     }
-    const Floats relative = Math<Floats>::exp2(filter.tempering.exponent(logits));
+    const Floats relative = filter.tempering.relative(logits);
     for_each_lane(included,
                   [&](int lane) { words[filter.bin(keys[lane])] += counts[lane] * to_mass(relative[lane]); });
   }

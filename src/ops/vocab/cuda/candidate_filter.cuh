@@ -187,7 +187,7 @@ class HistogramFilter : BlockSteps {
     uint64_t between = 0;
     Appender appender;
     part().reversed().for_each([&](float logit, uint32_t key) {
-      const uint64_t mass = to_mass(Math<float>::exp2(tempering.exponent(logit)));
+      const uint64_t mass = to_mass(tempering.relative(logit));
       total += mass;
       if (scale.position(logit) > reach) return;
       const int bin = scale.bin(logit);

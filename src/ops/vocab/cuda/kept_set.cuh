@@ -193,7 +193,7 @@ class KeptSet {
     // The lane whose tally holds the point, or kWarp. The tallies of the lanes before it go into `before`.
     const auto choose = [&](Tally own) {
       const Tally through = before + Tally{warp_inclusive_sum(own.mass), warp_inclusive_sum(own.counts)};
-      const int lane = __popc(__ballot_sync(kAllLanes, mass_of(through) <= point));
+      const int lane = first_lane_past(mass_of(through), point);
       if (lane > 0)
         before = {__shfl_sync(kAllLanes, through.mass, lane - 1),
                   __shfl_sync(kAllLanes, through.counts, lane - 1)};
@@ -237,7 +237,7 @@ class KeptSet {
   __device__ __forceinline__ int size_of(Tally prefix) const { return prefix.above() + kept_ties(prefix); }
 
   __device__ __forceinline__ Tally tally_of(float logit) const {
-    const float relative = logit > rule_.threshold ? Math<float>::exp2(rule_.tempering.exponent(logit)) : 0;
+    const float relative = logit > rule_.threshold ? rule_.tempering.relative(logit) : 0;
     return Tally::of(to_mass(relative), logit > rule_.threshold, logit == rule_.threshold);
   }
   __device__ __forceinline__ Tally tally_segments(int first, int end, int stride) const {

@@ -37,7 +37,7 @@ __device__ __forceinline__ void fill_bins(const RowStream<T>& row, const PassFil
         [&](float, uint32_t key) { atomicAdd(&bins[filter.bin(key)][lane_id()], counts(key) ? 1U : 0U); });
   } else {
     row.for_each([&](float logit, uint32_t key) {
-      const float relative = Math<float>::exp2(filter.tempering.exponent(logit));
+      const float relative = filter.tempering.relative(logit);
       const uint64_t mass = to_mass(counts(key) ? relative : 0);
       add_to_halves(bins[2 * filter.bin(key)][lane_id()], bins[2 * filter.bin(key) + 1][lane_id()], mass);
     });

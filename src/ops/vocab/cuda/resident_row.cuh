@@ -183,8 +183,7 @@ inline RowSplit split_of(const LogProbsProblem& problem, const LogProbsPlan& pla
   return {.parts = plan.cluster,
           .share = plan.vectors,
           .rate = Tempering::rate_of(problem.temperature.scalar),
-          // Clusters cannot be laid out on all multiprocessors.
-          .few_rows = problem.vocabulary.tokens * plan.cluster <= device.multiprocessors * 3 / 4,
+          .few_rows = plan.few_rows,
           .rows_ahead = blocks_ahead >= device.multiprocessors ? blocks_ahead / plan.cluster : 0};
 }
 

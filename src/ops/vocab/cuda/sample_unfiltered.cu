@@ -26,7 +26,7 @@ struct MassSearch {
 #pragma unroll 4
       for (int i = own_first; i < min(own_first + run, end); ++i) own += mass_of(i);
       const uint64_t through = warp_inclusive_sum(own);
-      const int lane = __popc(__ballot_sync(kAllLanes, through <= point));
+      const int lane = first_lane_past(through, point);
       if (lane > 0) point -= __shfl_sync(kAllLanes, through, lane - 1);
       first = min(first + run * lane, end);
       end = run == 1 ? first : min(first + run, end);
@@ -35,22 +35,16 @@ struct MassSearch {
   }
 };
 
-__device__ __forceinline__ float relative_of(Tempering tempering, float logit) {
-  return Math<float>::exp2(tempering.exponent(logit));
-}
-
 // `totals` has the masses of the row's runs of `share` vectors.
 template <class T>
 __device__ __forceinline__ int drawn_column(const RowStream<T>& row, Tempering tempering,
                                             const WarpGather<1>& totals, int share, uint64_t point) {
-  const auto column_mass = [&](int column) {
-    return to_mass(relative_of(tempering, to_float(row.row[column])));
-  };
+  const auto column_mass = [&](int column) { return to_mass(tempering.relative(to_float(row.row[column]))); };
   const auto vector_mass = [&](int vector) {
     const auto loaded = row.vector(vector);
     MassAccumulator mass;
 #pragma unroll
-    for (int i = 0; i < row.kWidth; ++i) mass.add(relative_of(tempering, loaded[i]));
+    for (int i = 0; i < row.kWidth; ++i) mass.add(tempering.relative(loaded[i]));
     return mass.total();
   };
   MassSearch search{point};
@@ -94,7 +88,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (parts > 1) cluster_wait();
 
   const Tempering tempering{cluster_top(tops, logits.largest(), part, parts), split.rate};
-  const uint64_t leftover_mass = to_mass(relative_of(tempering, logits.leftover()));
+  const uint64_t leftover_mass = to_mass(tempering.relative(logits.leftover()));
   totals.send({warp_sum(logits.template sums<false>(tempering).mass - leftover_mass)}, part, parts, 1);
   if (warp != 0) return;
 

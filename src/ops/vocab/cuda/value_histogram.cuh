@@ -247,7 +247,7 @@ class ValueHistogram {
     const float lowest = selection_.threshold;
     find_threshold(
         [&](float logit, uint32_t count) {
-          return count * to_mass(logit >= lowest ? Math<float>::exp2(tempering.exponent(logit)) : 0);
+          return count * to_mass(logit >= lowest ? tempering.relative(logit) : 0);
         },
         [&](uint64_t total) { return selection_.top_p_goal(total + selection_.outside); },
         [&](float logit, uint32_t count, uint64_t before, uint64_t goal) {
