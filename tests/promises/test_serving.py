@@ -130,10 +130,11 @@ def memory_in_use(device):
 
 @each_operation()
 def test_memory_does_not_grow(device, operation, unpoisoned):
-    """Over the whole table: 100000 good calls, as many failing ones, and some backward passes."""
+    """Over the whole table: at least 100000 good calls, as many failing ones, and some backward passes."""
     arguments = operation.make(2, BF16, device)
     last = [name for name, value in arguments.items() if isinstance(value, torch.Tensor)][-1]
-    calls = -(-100_000 // len(OPERATIONS))
+    # With CUDA the heap rises and falls by tens of kilobytes, so a leak takes more calls to stand out.
+    calls = -(-(600_000 if device == "cuda" else 100_000) // len(OPERATIONS))
 
     def repeat(times):
         for index in range(times):
