@@ -106,6 +106,27 @@ def test_has_the_bits_of_the_unfused_form(device, dtype, case, tied, chunks_of_f
     check_against_unfused(head((3, 6), dtype, device, tied) | OPTIONS[case])
 
 
+@pytest.mark.parametrize("case", OPTIONS)
+@pytest.mark.parametrize("trained", [TRAINED, ("hidden", "bias")], ids=["all", "frozen"])
+def test_few_tokens_take_several_slices_at_once_for_the_same_bits(device, dtype, case, trained):
+    def in_spans_of(slices):
+        limits, gradient = head_passes._Limits(12 * 18 * 1024 * slices, 1024), head_passes._Slices.gradient
+        with (
+            mock.patch.object(head_passes, "_limits", lambda *_: limits),
+            mock.patch.object(head_passes._Slices, "gradient", autospec=True, side_effect=gradient) as spy,
+        ):
+            return evaluate(moesaic.linear_log_probs, arguments, trained), spy.call_count
+
+    arguments = head((3, 6), dtype, device, tied=True) | OPTIONS[case]
+    (expected, slices), (result, spans) = in_spans_of(1), in_spans_of(3)
+    joins = "weight" not in trained or (device == "cuda" and dtype != FP32)
+    assert (slices, spans) == (9, 9 if not joins else 5 if case == "padded" else 4)
+    assert_same_bits(result[1]["hidden"], expected[1]["hidden"])
+    assert_same_bits(result[1]["bias"], expected[1]["bias"])
+    if "weight" in trained:
+        assert_same_results(result, expected, arguments["weight"])
+
+
 @pytest.mark.parametrize("shape", [(), (3, 6), (3, 1), (1, 6), (3, 6, 1)], ids=str)
 def test_settings_for_each_token(device, shape, chunks_of_five):
     settings = {
@@ -113,6 +134,14 @@ def test_settings_for_each_token(device, shape, chunks_of_five):
     }
     settings["top_k"] = integers(0, 4000, *shape or (1,), device=device).view(shape)
     check_against_unfused(head((3, 6), BF16, device, tied=True) | settings | {"keep_target": True})
+
+
+def test_a_transposed_frozen_weight(device, dtype):
+    arguments = head((3, 6), dtype, device)
+    transposed = arguments | {"weight": arguments["weight"].T.contiguous().T}
+    assert_same_bits(
+        *(evaluate(moesaic.linear_log_probs, each, ["hidden"]) for each in (transposed, arguments))
+    )
 
 
 def test_a_samplers_sets_replay_to_its_bits(device, dtype, chunks_of_five):

@@ -3,23 +3,25 @@
 The forward pass takes a chunk of tokens at a time, since a token's filter needs its whole row. The backward
 pass knows each token's threshold and normaliser. It takes a slice of the vocabulary at a time, as if that
 were a shard, so each slice of the weight's gradient is written once. `linear` gives a logit the same bits
-either way.
+either way. With few tokens a slice is too little work, so it takes a span of several.
 
 Both take the arguments of the op, by name.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moesaic._ops import groups, vocab, vocab_stages
-from moesaic._ops.gemm import PLAIN_WEIGHT, linear_backward_op, linear_op
+from moesaic._ops.gemm import PLAIN_WEIGHT, grouped_backward_op, linear_backward_op, linear_op
 from moesaic._ops.op import native_op
 
 Transform = Callable[[Tensor], Tensor]
+_Item = TypeVar("_Item")
 
 _TILE_TOKENS = 128
 _FLOAT32 = linear_op.choices["out_dtype"][torch.float32]
@@ -32,6 +34,10 @@ class _Limits(NamedTuple):
     chunk_logits: int
     # It must not depend on the batch, since it sets the order in which a token's gradient is summed.
     slice_columns: int
+
+    def slices_in_span(self, tokens: int) -> int:
+        """From about 800 tokens, one slice fills a GPU, and a span would only add a copy."""
+        return max(self.chunk_logits // (12 * self.slice_columns * max(tokens, 1)), 1)
 
 
 def _limits(arguments: dict[str, Any], transform: Transform | None) -> _Limits:
@@ -117,29 +123,52 @@ def backward(arguments: dict[str, Any], transform: Transform | None) -> tuple[Te
     # Ignored tokens and rows past the vocabulary have a gradient of zero, which a NaN in them would survive.
     hidden = hidden.masked_fill((arguments["targets"] == arguments["ignore_index"])[..., None], 0)
 
-    def add_slice(columns: slice) -> None:
+    def add_span(columns: slice) -> None:
         rows = slices.without_padding(weight, columns)
         own_bias = None if bias is None else bias[columns]
         grad = slices.gradient(_linear(hidden, rows, own_bias, arguments["out_dtype"]), columns)
         if grad.is_cuda:  # In fp32 it would keep the products of 16-bit operands off the tensor cores.
             grad = grad.to(_operand_dtype(arguments))
         if grad_hidden is not None:
-            grad_hidden.add_(_linear(grad, rows.T, None, _FLOAT32))
+            for term in slices.in_order_of_preference(_product_of_each_slice(grad, rows, slices.step)):
+                grad_hidden.add_(term)
         own_grads = (None if whole is None else whole[columns] for whole in (grad_weight, grad_bias))
         _sum_over_tokens(grad, hidden, rows, *own_grads)
 
-    for columns in slices.in_order_of_preference():
-        add_slice(columns)
+    for columns in slices.in_order_of_preference(slices.spans()):
+        add_span(columns)
     if grad_hidden is not None and arguments["group"]:
         dist.all_reduce(grad_hidden, group=groups.resolve(arguments["group"]))
     return grad_hidden, grad_weight, grad_bias
+
+
+def _product_of_each_slice(grad: Tensor, rows: Tensor, step: int) -> Sequence[Tensor]:
+    """The terms of `grad @ rows`, in fp32. A span's slices are the groups of one grouped product."""
+    if len(rows) <= step:
+        return [_linear(grad, rows.T, None, _FLOAT32)]
+    count, tokens, width = len(rows) // step, grad.shape[:-1].numel(), rows.shape[1]
+    given = {
+        "grad_out_y": grad.reshape(tokens, count, step).transpose(0, 1).flatten(0, 1),
+        # They are not read, but their gradient gets their dtype.
+        "rows": grad.new_empty((), dtype=torch.float32).expand(count * tokens, width),
+        "weight": rows.unflatten(0, (count, step)),
+        "offsets": torch.arange(count + 1, device=grad.device) * tokens,
+        "counts": None,
+    }
+    wanted = {"with_grad_rows": True, "with_grad_weight": False, "with_grad_bias": False}
+    terms: Tensor = grouped_backward_op.run_with(given | wanted | PLAIN_WEIGHT)[0]
+    return terms.view(count, *grad.shape[:-1], width).unbind()
+
+
+def _suits_cublas(hidden: Tensor, weight: Tensor) -> bool:
+    return hidden.is_cuda and hidden.dtype == weight.dtype != torch.float32
 
 
 def _sum_over_tokens(
     grad: Tensor, hidden: Tensor, rows: Tensor, grad_rows: Tensor | None, grad_bias: Tensor | None
 ) -> None:
     """Writes the gradients of some rows of the weight and of their bias, from that of their logits."""
-    if grad_rows is not None and grad.is_cuda and hidden.dtype == rows.dtype != torch.float32:
+    if grad_rows is not None and _suits_cublas(hidden, rows):
         # cuBLAS writes in place, and a sum over tokens has no bits to keep from one batch to another.
         torch.mm(grad.reshape(-1, len(rows)).T, torch.atleast_2d(hidden).flatten(0, -2), out=grad_rows)
         grad_rows = None
@@ -154,19 +183,30 @@ def _sum_over_tokens(
 
 
 class _Slices:
-    """The gradient of this rank's logits, slice by slice."""
+    """The gradient of this rank's logits, span by span."""
 
     def __init__(self, arguments: dict[str, Any], transform: Transform | None) -> None:
         self.width, given_start = len(arguments["weight"]), arguments["vocab_start"]
         self.start = arguments["rank"] * self.width if given_start is None else given_start
         self.size = arguments["vocab_size"] or arguments["ranks"] * self.width
         self.arguments = arguments | {"vocab_size": self.size}
-        self.transform, self.step = transform, _limits(arguments, transform).slice_columns
+        self.transform, self.limits = transform, _limits(arguments, transform)
+        self.step = self.limits.slice_columns
 
-    def in_order_of_preference(self) -> list[slice]:
-        """Where only some of a token's logits on its threshold are kept, the earlier slices take them."""
-        slices = [slice(first, first + self.step) for first in range(0, self.width, self.step)]
-        return slices if self.arguments["ties"] == _LOWEST else slices[::-1]
+    def spans(self) -> list[slice]:
+        """Runs of whole slices. What is copied goes a slice at a time: padded rows, and some gradients."""
+        arguments = self.arguments
+        in_place = not arguments["with_grad_weight"] or _suits_cublas(
+            arguments["hidden"], arguments["weight"]
+        )
+        span = self.step * (self.limits.slices_in_span(arguments["targets"].numel()) if in_place else 1)
+        whole = min(max(self.size - self.start, 0), self.width) // self.step * self.step
+        starts = [*range(0, whole, span), *range(whole, self.width, self.step)]
+        return [slice(first, end) for first, end in itertools.pairwise([*starts, self.width])]
+
+    def in_order_of_preference(self, parts: Sequence[_Item]) -> Sequence[_Item]:
+        """Where only some of a token's logits on its threshold are kept, the earlier parts take them."""
+        return parts if self.arguments["ties"] == _LOWEST else parts[::-1]
 
     def without_padding(self, weight: Tensor, columns: slice) -> Tensor:
         rows, real = weight[columns], max(self.size - self.start - columns.start, 0)
