@@ -12,6 +12,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# The optimizer would import this later, when its default arguments would hold on to the process group.
+# Gloo's threads would then outlive `destroy_process_group`, and could abort Python as it exits.
+import torch.distributed.nn
 from torch import Tensor
 
 import moesaic

@@ -131,6 +131,25 @@ def test_vocab_parallel_rl():
     assert max(numbers("gap", output)) == 0
 
 
+RUN_AND_COUNT_THREADS = """
+import os, runpy, sys
+before = len(os.listdir("/proc/self/task"))
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+print("threads left", len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+@pytest.mark.parametrize(
+    "program", ["vocab_parallel_rl --steps 1", "moesaic.bench.vocab_parallel --tokens 2 --vocabulary 16384"]
+)
+def test_no_gloo_thread_outlives_the_process_group(program, monkeypatch):
+    """One that frees a tensor while Python exits aborts the process, which happens only now and then."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = ("--no-python", sys.executable, "-c", RUN_AND_COUNT_THREADS, ROOT / "examples")
+    assert numbers("threads left", torchrun(1, *command, *program.split())) == [0]
+
+
 def test_the_traffic_benchmark_counts_what_is_sent():
     output = torchrun(2, "-m", "moesaic.bench.vocab_parallel", "--tokens", 8, "--vocabulary", 16384)
     rows = [
