@@ -2,6 +2,8 @@
 
 import gc
 import math
+import subprocess
+import sys
 import weakref
 from unittest import mock
 
@@ -287,6 +289,18 @@ def test_a_transform_under_wrappers(device, wrapper):
         with FlopCounterMode(display=False) if wrapper == "dispatch mode" else torch.enable_grad():
             result = evaluate(wrapped, arguments, TRAINED)
         assert_same_bits(result, evaluate(score, arguments, TRAINED))
+
+
+@pytest.mark.slow
+def test_a_transform_does_not_import_the_compiler():
+    """Imported after a process group was made, it keeps gloo's threads alive, which can abort the exit."""
+    program = """
+import sys, torch, moesaic
+hidden = torch.randn(4, 8, requires_grad=True)
+moesaic.linear_log_probs(hidden, torch.randn(50, 8), torch.arange(4), transform=torch.tanh).sum().backward()
+print(sorted({"torch._dynamo", "torch.distributed.nn"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
 
 
 def check_shards(group, device, dtype, case, uneven):

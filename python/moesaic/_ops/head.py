@@ -1,6 +1,7 @@
 """Log-probabilities from hidden states and the weight of a language-model head."""
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -137,7 +138,6 @@ _head_backward = python_op(
 Gradient(_head, _head_backward, refused=["temperature_tensor"])
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined]
 def _call_with_transform(function: Callable[[Tensor], Tensor], **arguments: Any) -> Any:
     if torch.compiler.is_exporting():
         raise ValueError("linear_log_probs: a call with a transform cannot be exported")
@@ -146,6 +146,10 @@ def _call_with_transform(function: Callable[[Tensor], Tensor], **arguments: Any)
     if results[0].grad_fn is not None:
         results[0].grad_fn.metadata["transform"] = transform  # It lives for as long as backward may run.
     return results
+
+
+# Its first call imports Dynamo, which then holds on to the default process group past its destruction.
+_call_outside_dynamo = torch._disable_dynamo(_call_with_transform)  # type: ignore[attr-defined]
 
 
 @_head.serves(fixed=["rank", "ranks"])
@@ -200,6 +204,8 @@ def linear_log_probs(
     }
     if transform is None:
         results = _head.call(transform=None, **arguments)
+    elif "torch._dynamo" in sys.modules:
+        results = _call_outside_dynamo(transform, **arguments)
     else:
         results = _call_with_transform(transform, **arguments)
     return results[0] if entropy is None else results[:2]
