@@ -188,8 +188,9 @@ class _Slices:
     def __init__(self, arguments: dict[str, Any], transform: Transform | None) -> None:
         self.width, given_start = len(arguments["weight"]), arguments["vocab_start"]
         self.start = arguments["rank"] * self.width if given_start is None else given_start
-        self.size = arguments["vocab_size"] or arguments["ranks"] * self.width
-        self.arguments = arguments | {"vocab_size": self.size}
+        size = arguments["vocab_size"] or arguments["ranks"] * self.width
+        self.real_rows = min(max(size - self.start, 0), self.width)
+        self.arguments = arguments | {"vocab_size": size}
         self.transform, self.limits = transform, _limits(arguments, transform)
         self.step = self.limits.slice_columns
 
@@ -200,7 +201,7 @@ class _Slices:
             arguments["hidden"], arguments["weight"]
         )
         span = self.step * (self.limits.slices_in_span(arguments["targets"].numel()) if in_place else 1)
-        whole = min(max(self.size - self.start, 0), self.width) // self.step * self.step
+        whole = self.real_rows // self.step * self.step
         starts = [*range(0, whole, span), *range(whole, self.width, self.step)]
         return [slice(first, end) for first, end in itertools.pairwise([*starts, self.width])]
 
@@ -209,7 +210,7 @@ class _Slices:
         return parts if self.arguments["ties"] == _LOWEST else parts[::-1]
 
     def without_padding(self, weight: Tensor, columns: slice) -> Tensor:
-        rows, real = weight[columns], max(self.size - self.start - columns.start, 0)
+        rows, real = weight[columns], max(self.real_rows - columns.start, 0)
         return rows if real >= len(rows) else torch.cat([rows[:real], torch.zeros_like(rows[real:])])
 
     def gradient(self, logits: Tensor, columns: slice) -> Tensor:
